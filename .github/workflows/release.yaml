@@ -23,7 +23,7 @@ jobs:
     env:
       ARCH: ${{ matrix.arch }}
     steps:
-    - uses: actions/checkout@v4
+    - uses: actions/checkout@v5
       with:
         persist-credentials: false
     - name: Build the image
@@ -38,7 +38,7 @@ jobs:
         tar -czf "dist/kube-sluice-$GITHUB_REF_NAME-linux-$ARCH.tar.gz" \
           kube-sluice kubectl-sluice LICENSE systemd
         docker save --output "dist/image-$ARCH.tar" "kube-sluice:$ARCH"
-    - uses: actions/upload-artifact@v4
+    - uses: actions/upload-artifact@v6
       with:
         name: ${{ matrix.arch }}
         path: dist
@@ -46,12 +46,12 @@ jobs:
   chart:
     runs-on: ubuntu-24.04
     steps:
-    - uses: actions/checkout@v4
+    - uses: actions/checkout@v5
       with:
         persist-credentials: false
     - name: Package the chart, with this repository's image as its default
       run: scripts/package-chart "ghcr.io/${GITHUB_REPOSITORY,,}" "${GITHUB_REF_NAME#v}" dist
-    - uses: actions/upload-artifact@v4
+    - uses: actions/upload-artifact@v6
       with:
         name: chart
         path: dist
@@ -59,7 +59,7 @@ jobs:
   audit:
     runs-on: ubuntu-24.04
     steps:
-    - uses: actions/checkout@v4
+    - uses: actions/checkout@v5
       with:
         persist-credentials: false
     - uses: EmbarkStudios/cargo-deny-action@v2
@@ -74,7 +74,7 @@ jobs:
       GH_TOKEN: ${{ github.token }}
       GH_REPO: ${{ github.repository }}
     steps:
-    - uses: actions/download-artifact@v4
+    - uses: actions/download-artifact@v7
       with:
         merge-multiple: true
     - name: Push the image
