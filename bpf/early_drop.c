@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Drops, at tcx or XDP, packets that the nftables guard would drop later.
+// Drops, at tc or XDP, packets that the nftables guard would drop later.
 // nftables is the authority, so any doubt is settled by passing the packet on.
 
 #include "flows.h"
@@ -17,6 +17,11 @@ char program_license[] SEC("license") = "GPL";
 
 // A flood from forged sources must not spend its time on the `sources` map.
 enum { NEW_SOURCES_PER_SECOND = 64 };
+
+// Conntrack can be asked about its default zone only, so it is asked no more
+// once a connection has been seen in another. The daemon writes `state` whole,
+// so this has a section of its own.
+static volatile __u32 has_zones SEC(".bss.zones");
 
 // No helpers have these numbers. The loader turns each such call into one of
 // the kernel function of that name, or into `r0 = 0` if the kernel has none.
@@ -76,8 +81,13 @@ static __always_inline bool has_refused_before(const struct guard *guard,
   scratch->first_drop = (struct source){1, scratch->generation + guard->number};
   const struct source *source =
       bpf_map_lookup_elem(&sources, &anew(scratch)->packet.source);
-  scratch->is_source_known = source != NULL;
-  return source && source->refused_by == scratch->first_drop.refused_by;
+  // Before Linux 6.17, it takes CAP_PERFMON to test a pointer for NULL twice.
+  scratch->is_source_known = false;
+  if (!source) {
+    return false;
+  }
+  anew(scratch)->is_source_known = true;
+  return source->refused_by == scratch->first_drop.refused_by;
 }
 
 // Whether conntrack says that it has no entry for the packet.
@@ -121,7 +131,7 @@ static __always_inline bool may_be_reply(void *context, enum hook hook,
        membership(SET_OWN_ADDRESSES, DESTINATION) == OUTSIDE)) {
     return false;
   }
-  return !state.asks_conntrack ||
+  return !state.asks_conntrack || has_zones ||
          !is_unknown_flow(context, hook, anew(scratch));
 }
 
@@ -257,6 +267,22 @@ static __always_inline bool should_drop(void *context, enum hook hook) {
 SEC("classifier")
 int sluice_tcx(struct __sk_buff *buffer) {
   return should_drop(buffer, TCX) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+}
+
+// A classic tc filter outlives its process. But the kernel empties an array of
+// programs when its last descriptor closes, so this one then drops nothing.
+SEC("classifier")
+int sluice_tc(struct __sk_buff *buffer) {
+  bpf_tail_call(buffer, &while_alive, 0);
+  return TC_ACT_UNSPEC;
+}
+
+// Filters the socket to which nftables logs the first packet of a connection in
+// another zone. It runs before that packet leaves, and so before any reply.
+SEC("socket")
+int sluice_zones(struct __sk_buff *message) {
+  has_zones = true;
+  return (int)message->len;
 }
 
 SEC("xdp.frags")

@@ -146,6 +146,8 @@ MAP(macs, BPF_MAP_TYPE_HASH, __u32, __u8[ETH_ALEN], 1024, BPF_F_NO_PREALLOC);
 MAP(drops, BPF_MAP_TYPE_PERCPU_HASH, __u32, struct drops, 32768,
     BPF_F_NO_PREALLOC);
 MAP(sources, BPF_MAP_TYPE_LRU_HASH, struct source_key, struct source, 8192, 0);
+// Holds `sluice_tcx`, for the classic filter to hand its packets to.
+MAP(while_alive, BPF_MAP_TYPE_PROG_ARRAY, __u32, __u32, 1, 0);
 
 struct {
   __uint(type, BPF_MAP_TYPE_QUEUE);

@@ -14,7 +14,8 @@
 
 #include <bpf/bpf_endian.h>
 
-// The hook that the program runs at. It is a constant wherever it is passed.
+// The hook that the program runs at, where a classic tc filter counts as TCX.
+// It is a constant wherever it is passed.
 enum hook { TCX, XDP };
 
 enum {

@@ -7,7 +7,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 
 use crate::config::Config;
-use crate::daemon::{Driver, Outcome};
+use crate::daemon::{Driver, Outcome, Support};
 use crate::dataplane::Kernel;
 use crate::host::Host;
 pub use crate::model::Kind;
@@ -53,7 +53,8 @@ impl SyncLoop {
                 ..Host::default()
             },
         );
-        let (driver, outcomes) = Driver::new(&config, host, kernel, observer, None)?;
+        let (driver, outcomes) =
+            Driver::new(&config, host, Support::default(), kernel, observer, None)?;
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
         Ok(Self {
             driver,

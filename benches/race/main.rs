@@ -49,9 +49,12 @@ pub struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "default,nftables,xdp,no-early-drop,iptables-mode,policy,metrics"
+        default_value = "default,tc,syns-only,nftables,xdp,no-early-drop,iptables-mode,policy,metrics"
     )]
     setups: Vec<Setup>,
+    /// How many turns each node gets for one figure of `packets`
+    #[arg(long, default_value_t = 801)]
+    rounds: usize,
     /// The most updates to time in one measurement
     #[arg(long, default_value_t = 200)]
     updates: usize,

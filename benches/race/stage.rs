@@ -79,16 +79,6 @@ impl Stage {
         }
     }
 
-    /// With no more privileges than the manifests grant. The kernel hardens such a process's BPF,
-    /// which costs each packet time.
-    pub fn launch_as_shipped(&self, contestant: Contestant) -> Launch {
-        let launch = self.launch(contestant);
-        match contestant {
-            Contestant::Sluice => launch.under(&["setpriv", "--bounding-set=-all,+net_admin,+bpf"]),
-            _ => launch,
-        }
-    }
-
     /// Adds objects beyond the workload's.
     pub fn apply_all(&self, objects: impl IntoIterator<Item = Value>) {
         match &self.source {

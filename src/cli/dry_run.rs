@@ -11,14 +11,13 @@ use super::output::{Format, Output, STRONG};
 use super::status::text;
 use crate::config::{Config, Input};
 use crate::daemon::node_addresses;
-use crate::dataplane::early;
 use crate::host::{self, Host};
 use crate::model::Kind;
 use crate::netlink::nft::Nftables;
 use crate::observe::Observer;
+use crate::observe::log_problem;
 use crate::observe::report::{ServiceReport, mode_name};
 use crate::observe::status::ServiceStatus;
-use crate::observe::{EarlyDropKind, log_problem};
 use crate::policy::Cluster;
 use crate::source::{Change, api, files};
 use crate::takeover::{self, Unremovable};
@@ -116,15 +115,11 @@ impl Preview {
         let services = statuses
             .filter(|it| !it.frontends.is_empty() || !it.problems.is_empty())
             .map(ServiceReport::from);
-        let forecast = early::forecast(&config.early, host, &node_addresses(cluster));
-        let links = forecast
-            .links
-            .into_iter()
-            .filter(|(_, kind)| *kind != EarlyDropKind::None);
+        let links = host.ingress_links(&config.early.interfaces, &node_addresses(cluster));
         Self {
             node: config.node_name.clone(),
             source_range_mode: mode_name(config.policy.source_range_mode),
-            ingress_interfaces: links.map(|(link, _)| link.name).collect(),
+            ingress_interfaces: links.iter().map(|link| link.name.clone()).collect(),
             services: services.collect(),
         }
     }

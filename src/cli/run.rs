@@ -10,6 +10,7 @@ use clap::{Arg, ArgAction};
 use super::dry_run;
 use super::output::{self, Format};
 use crate::config::{self, Config, Flags, Invocation};
+use crate::dataplane::bpf::ConntrackModule;
 use crate::observe::logging::LogFormat;
 use crate::{daemon, host};
 
@@ -24,7 +25,7 @@ pub struct Args {
     /// The form of --dry-run's output [default: text]
     #[arg(short, long, value_name = "FORMAT", requires = "dry_run", help_heading = ONE_THING)]
     output: Option<Format>,
-    /// Remove kube-sluice's tables, and nothing else
+    /// Remove kube-sluice's tables, filters and iptables rules, and nothing else
     #[arg(long, help_heading = ONE_THING)]
     cleanup: bool,
     /// Set the conntrack sysctls, which takes more privilege than serving does
@@ -65,6 +66,18 @@ pub fn run(args: &Args) -> ExitCode {
         return printed.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
 
+    // This comes before any file or socket of another's is read.
+    let open_module = || (args.actions() == 0).then(ConntrackModule::open)?;
+    let module = match host::spend_sys_admin(open_module) {
+        Ok(module) => module,
+        Err(error) => {
+            output::report_fatal(
+                &anyhow::Error::new(error).context("cannot give up CAP_SYS_ADMIN"),
+            );
+            return ExitCode::FAILURE;
+        }
+    };
+
     let loaded = args.flags.load(invocation());
     let logging = loaded.as_ref().map(|l| l.logging).unwrap_or_default();
     logging.start();
@@ -75,7 +88,7 @@ pub fn run(args: &Args) -> ExitCode {
         }
         let loaded = loaded?;
         loaded.log_warnings();
-        args.act(loaded.config)
+        args.act(loaded.config, module)
     });
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
@@ -88,16 +101,21 @@ pub fn run(args: &Args) -> ExitCode {
 }
 
 impl Args {
-    fn refuse_several_actions(&self) -> anyhow::Result<()> {
+    /// How many things it is asked to do in place of serving.
+    fn actions(&self) -> usize {
         let writes = self.write_config_to.is_some();
         let actions = [self.dry_run, self.cleanup, self.init_only, writes];
-        if actions.into_iter().filter(|&asked| asked).count() > 1 {
+        actions.into_iter().filter(|&asked| asked).count()
+    }
+
+    fn refuse_several_actions(&self) -> anyhow::Result<()> {
+        if self.actions() > 1 {
             bail!("give only one of --dry-run, --cleanup, --init-only and --write-config-to");
         }
         Ok(())
     }
 
-    fn act(&self, config: Config) -> anyhow::Result<()> {
+    fn act(&self, config: Config, module: Option<ConntrackModule>) -> anyhow::Result<()> {
         if let Some(path) = &self.write_config_to {
             write_config(&config, path)
         } else if self.init_only {
@@ -106,7 +124,7 @@ impl Args {
         } else if self.dry_run {
             dry_run::run(&config, self.output.unwrap_or_default())
         } else {
-            daemon::run(config)
+            daemon::run(config, module)
         }
     }
 }

@@ -8,7 +8,7 @@ use anyhow::bail;
 use super::document::Document;
 use super::file::ConfigFile;
 use super::flags::TableOwnership;
-use super::mode::Mode;
+use super::mode::{EXTERNAL_IPS_GATE, Mode};
 use super::shape::items;
 use super::{Config, Flags, Input, fields, networks};
 use crate::dataplane::early::EarlySettings;
@@ -72,6 +72,8 @@ impl Flags {
             iptables_behaviour: mode != Mode::Nftables,
             has_api_server: self.manifests.is_none(),
             default_pick: mode.default_pick(document),
+            kernel_lacks_hashing: false,
+            ignores_external_ips: document.value(fields::FEATURE_GATES)[EXTERNAL_IPS_GATE] == false,
             service_metrics: self.service_metrics(),
             cluster_cidrs,
             node_cidrs: networks::node_cidrs(document, &self.node_cidrs),

@@ -6,7 +6,8 @@ use super::fields::{self, Field};
 use crate::model::{Pick, quote};
 use crate::policy::NodePortAddresses;
 
-/// The one feature gate of kube-proxy's that has an effect here. It is new in 1.37.
+/// The two feature gates of kube-proxy's that have an effect here. They are new in 1.36 and 1.37.
+pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";
 const LOCALHOST_GATE: &str = "KubeProxyNFTablesLocalhostNodePorts";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -135,7 +136,7 @@ impl Mode {
         }
         let gates = document.value(fields::FEATURE_GATES);
         for gate in gates.as_object().into_iter().flat_map(|gates| gates.keys()) {
-            if gate != LOCALHOST_GATE {
+            if ![EXTERNAL_IPS_GATE, LOCALHOST_GATE].contains(&gate.as_str()) {
                 let why = format!("{} has no effect", quote(gate));
                 document.warn(fields::FEATURE_GATES, why);
             }

@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 
 use super::followers::Followers;
 use crate::config::Config;
+use crate::dataplane::bpf::ConntrackModule;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
 use crate::host::{Host, IngressInterfaces};
@@ -17,9 +18,10 @@ use crate::model::ObjectId;
 use crate::netlink::nft::ForeignCommit;
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, View};
-use crate::policy::{Cluster, NodeRules, Plan, SourceRangeMode};
-use crate::reconcile::{Command, HostView, PinPurpose, Reconciler};
-use crate::ruleset::{Options, TABLES};
+use crate::policy::{Cluster, NodeRules, Plan, Settings, SourceRangeMode};
+use crate::reconcile::{Command, PinPurpose, Reconciler};
+use crate::ruleset::{Feature, HostView, LoopbackRouting, MissingFeatures, Options, TABLES};
+use crate::takeover::Takeover;
 use crate::wire::nft::SetDump;
 
 /// What the data plane's threads have to say.
@@ -28,11 +30,20 @@ pub enum Outcome {
     /// `None` if events were lost.
     ForeignCommit(Option<ForeignCommit>),
     Pins(PinPurpose, SetDump, Duration),
+    LoopbackRouting(LoopbackRouting),
+}
+
+/// What this kernel offers, beyond what every kernel must.
+#[derive(Default)]
+pub struct Support {
+    pub missing: MissingFeatures,
+    pub module: Option<ConntrackModule>,
 }
 
 pub struct Driver {
     pub reconciler: Reconciler,
     host: Host,
+    loopback_routing: LoopbackRouting,
     node: Option<NodeRules>,
     kernel: Kernel,
     early: EarlyDrop,
@@ -46,13 +57,16 @@ impl Driver {
     pub fn new(
         config: &Config,
         host: Host,
+        Support { missing, module }: Support,
         kernel: Kernel,
         observer: Arc<Observer>,
         events: Option<EventSink>,
     ) -> anyhow::Result<(Self, mpsc::Receiver<Outcome>)> {
-        let early = EarlyDrop::new(&config.early, observer.clone())?;
+        let early = EarlyDrop::new(&config.early, module, missing, observer.clone())?;
         let options = Options {
             ipv6: host.ipv6,
+            missing,
+            iptables_behaviour: config.policy.iptables_behaviour,
             owned: config.own_tables && dataplane::supports_ownership(),
             masquerade_mark: 1 << config.masquerade_bit,
             drops_early: config.early.interfaces != IngressInterfaces::None,
@@ -73,20 +87,29 @@ impl Driver {
                 _ = sender.blocking_send(Outcome::ForeignCommit(commit))
             })?;
         }
+        let sender = outcomes.clone();
+        let report = move |routing| _ = sender.blocking_send(Outcome::LoopbackRouting(routing));
+        let (takeover, loopback_routing) =
+            Takeover::start(observer.clone(), options.masquerade_mark, report)?;
+        let settings = Settings {
+            kernel_lacks_hashing: missing.contains(Feature::Hash),
+            ..config.policy.clone()
+        };
         let driver = Self {
             reconciler: Reconciler::new(
                 options,
-                config.policy.clone(),
-                view_of(&host),
+                settings,
+                view_of(&host, &loopback_routing),
                 fastrand::u64(..),
             ),
             host,
+            loopback_routing,
             node: None,
             kernel,
             early,
             hooks: IngressHooks::default(),
             counters: Counters::start(observer.clone()).context("cannot start reading counters")?,
-            followers: Followers::start(options, observer, events)?,
+            followers: Followers::start(options, takeover, observer, events)?,
             outcomes,
         };
         Ok((driver, receiver))
@@ -97,7 +120,8 @@ impl Driver {
     }
 
     pub fn handle_host(&mut self, host: Host) {
-        self.reconciler.handle_host(view_of(&host));
+        self.reconciler
+            .handle_host(view_of(&host, &self.loopback_routing));
         self.host = host;
         self.followers
             .handle_host(&self.host, self.reconciler.cluster());
@@ -108,6 +132,10 @@ impl Driver {
         match outcome {
             Outcome::GracePeriodOver => self.reconciler.handle_grace_period_over(),
             Outcome::Pins(purpose, pins, took) => self.reconciler.handle_pins(purpose, &pins, took),
+            Outcome::LoopbackRouting(routing) => {
+                self.reconciler.handle_host(view_of(&self.host, &routing));
+                self.loopback_routing = routing;
+            }
             Outcome::ForeignCommit(None) => {
                 tracing::info!(
                     "some nftables events went unheard; reading our table back to be sure"
@@ -262,6 +290,10 @@ impl View for Driver {
             .for_each(|it| _ = addresses.remove(it));
         addresses
     }
+
+    fn faces_outside(&self, link: &str) -> bool {
+        (self.node.as_ref()).is_some_and(|rules| self.host.faces_outside(link, rules))
+    }
 }
 
 /// The addresses that the cluster knows this node by.
@@ -271,14 +303,16 @@ pub fn node_addresses(cluster: &Cluster) -> Vec<IpAddr> {
 }
 
 /// A pod's link comes and goes with a link-local address, and must change no rule.
-fn view_of(host: &Host) -> HostView {
+fn view_of(host: &Host, loopback_routing: &LoopbackRouting) -> HostView {
     let mut own_addresses = host.addresses();
     own_addresses
         .retain(|it| !matches!(it, IpAddr::V6(address) if address.is_unicast_link_local()));
     HostView {
         own_addresses,
         never_node_ports: host.never_node_port_addresses(),
-        outside_links: host.outside_links().map(|link| link.name.clone()).collect(),
+        local_ranges: host.local_ranges(),
+        outside_links: host.outside_links(),
+        loopback_routing: loopback_routing.clone(),
     }
 }
 

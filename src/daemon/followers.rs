@@ -39,6 +39,7 @@ pub struct Followers {
 impl Followers {
     pub fn start(
         options: Options,
+        takeover: Takeover,
         observer: Arc<Observer>,
         events: Option<EventSink>,
     ) -> anyhow::Result<Self> {
@@ -49,7 +50,7 @@ impl Followers {
         Ok(Self {
             reporter: Reporter::new(observer.clone(), events),
             cleaner: Cleaner::start(observer.clone())?,
-            takeover: Takeover::start(observer.clone(), options.masquerade_mark)?,
+            takeover,
             observer,
             node: None,
             warnings: Vec::new(),
@@ -187,7 +188,6 @@ impl Followers {
     fn acknowledged(&mut self, transition: &Transition, cluster: &Cluster) {
         let (service, (old, new)) = (&transition.service, transition.frontends());
         self.reporter.service(cluster, service, &transition.new);
-        self.takeover.service_changed(old, new);
         let guarded = |frontends: &[Frontend]| {
             Vec::from_iter(
                 frontends

@@ -13,19 +13,21 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use crate::config::{Config, Input};
+use crate::dataplane::bpf::{self, ConntrackModule};
 use crate::dataplane::{self, Kernel};
 use crate::host::{self, InstanceLock};
 use crate::observe::events::EventSink;
 use crate::observe::{self, Observer, logging};
+use crate::ruleset::Feature;
 use crate::{source, takeover};
-pub use driver::{Driver, Outcome, node_addresses};
+pub use driver::{Driver, Outcome, Support, node_addresses};
 use event_loop::Inputs;
 
 /// Messages between a source and the sync loop.
 const QUEUE: usize = 64;
 
 /// Serves until SIGTERM or SIGINT. The rules stay in the kernel afterwards.
-pub fn run(config: Config) -> anyhow::Result<()> {
+pub fn run(config: Config, module: Option<ConntrackModule>) -> anyhow::Result<()> {
     logging::stop_waiting_for_reader().context("cannot start the log")?;
     // A daemon that has lost a thread would look well and go stale. A restart costs no traffic.
     let report_panic = std::panic::take_hook();
@@ -43,7 +45,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         tokio::select! {
-            outcome = serve(&config) => return outcome,
+            outcome = serve(&config, module) => return outcome,
             path = config.file_edited() => anyhow::bail!("{} was edited; exiting, to start again with it", path.display()),
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
@@ -57,9 +59,10 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     outcome
 }
 
-/// Removes every table of ours, and nothing else.
+/// Removes all that a daemon has left on the node, and nothing else.
 pub fn cleanup() -> anyhow::Result<()> {
     let _lock = InstanceLock::acquire()?;
+    bpf::remove_tc_filters().context("cannot remove our tc filters")?;
     takeover::cleanup()?;
     dataplane::remove_all_tables()?;
     tracing::info!("removed kube-sluice's tables");
@@ -84,7 +87,7 @@ impl From<&Config> for observe::Settings {
     }
 }
 
-async fn serve(config: &Config) -> anyhow::Result<()> {
+async fn serve(config: &Config, module: Option<ConntrackModule>) -> anyhow::Result<()> {
     let started = Instant::now();
     let observer = Arc::new(Observer::new(config)?);
     let mut kernel = Kernel::open(observer.clone())?;
@@ -107,12 +110,26 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
 
     let mut host = host::watch().await?;
     let found = host.borrow_and_update().clone();
-    dataplane::probe(found.ipv6)?;
+    let missing = dataplane::probe(found.ipv6)?;
+    for feature in missing.iter() {
+        match feature.is_missed() {
+            true => tracing::warn!("{}", feature.describe_absence()),
+            false => tracing::info!("{}", feature.describe_absence()),
+        }
+    }
+    observer.set_missing_features(missing.iter().map(Feature::name).collect());
     host::tune(&config.conntrack, config.oom_score_adj);
     let (asker, questions) = mpsc::channel(4);
     observer.serve(asker)?;
 
-    let (driver, outcomes) = Driver::new(config, found, kernel, observer, events)?;
+    let (driver, outcomes) = Driver::new(
+        config,
+        found,
+        Support { missing, module },
+        kernel,
+        observer,
+        events,
+    )?;
     event_loop::run(driver, Inputs { changes, host, outcomes, questions }, |totals| {
         tracing::info!(services = totals.services, frontends = totals.frontends, after = ?started.elapsed(), "serving");
         _ = sd_notify::notify(&[NotifyState::Ready]);

@@ -1,30 +1,21 @@
-//! Keeps the nftables ingress hook on the links for which the early drop asks for it.
+//! Keeps the nftables hook on the links for which the early drop asks for it.
 
 use std::collections::BTreeMap;
 
 use super::Kernel;
 use super::early::EarlyDrop;
-use crate::ruleset::{self, Found, TABLES};
+use crate::ruleset::{EarlyHook, Found, TABLES};
 use crate::wire::nft::Table;
 
-/// By table and then by link index, the chains that exist. A newer kernel binds a hook to the
-/// link's name and an older one to the device, so both must match. A damaged chain has no name.
 #[derive(Debug, Default)]
-pub struct IngressHooks(BTreeMap<Table, BTreeMap<u32, Option<String>>>);
+pub struct IngressHooks(BTreeMap<Table, EarlyHook>);
 
 impl IngressHooks {
     pub fn found_in(found: &Found) -> Self {
         let tables = TABLES.into_iter().zip(&found.tables);
-        Self(
-            tables
-                .filter_map(|(table, dump)| {
-                    Some((
-                        table,
-                        ruleset::ingress_hooks(dump.as_ref()?).into_iter().collect(),
-                    ))
-                })
-                .collect(),
-        )
+        let hooks =
+            tables.filter_map(|(table, dump)| Some((table, EarlyHook::found_in(dump.as_ref()?))));
+        Self(hooks.collect())
     }
 
     /// A refusal is never remembered here: the early drop asks again when it wants to.
@@ -34,32 +25,17 @@ impl IngressHooks {
         kernel: &mut Kernel,
         early: &mut EarlyDrop,
     ) -> anyhow::Result<()> {
-        let wanted: BTreeMap<u32, String> = early
-            .settle()?
-            .into_iter()
-            .map(|link| (link.index, link.name))
-            .collect();
-        let hooked = self.0.entry(table).or_default();
-        hooked.retain(|&index, name| {
-            if name.is_some() && wanted.get(&index) == name.as_ref() {
-                return true;
-            }
-            let refusal = kernel.commit(ruleset::unhook_ingress(table, index)).err();
-            if let Some(refusal) = refusal.filter(|it| it.errno != libc::ENOENT) {
-                tracing::warn!(interface = ?name, error = refusal.message, "cannot remove the ingress hook");
-            }
-            false
-        });
-        for (index, name) in wanted {
-            if hooked.contains_key(&index) {
-                continue;
-            }
-            match kernel.commit(ruleset::hook_ingress(table, index, &name)) {
-                Ok(()) => _ = hooked.insert(index, Some(name)),
-                Err(refusal) => early.hook_refused(index, &refusal.message),
+        let wanted = EarlyHook::on(early.settle()?);
+        let held = self.0.entry(table).or_default();
+        if *held != wanted {
+            match kernel.commit(held.change_to(&wanted, table)) {
+                Ok(()) => *held = wanted,
+                // Another program has deleted it.
+                Err(refusal) if refusal.errno == libc::ENOENT => *held = EarlyHook::Absent,
+                Err(refusal) => early.hook_refused(&refusal.message),
             }
         }
-        early.hooked(&Vec::from_iter(hooked.keys().copied()));
+        early.hooked(held.links());
         Ok(())
     }
 }

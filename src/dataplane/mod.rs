@@ -1,5 +1,6 @@
 //! Carries the reconciler's commands out.
 
+pub mod bpf;
 pub mod conntrack;
 mod counters;
 pub mod early;

@@ -2,19 +2,32 @@
 
 use anyhow::anyhow;
 
-use crate::netlink::nft::Nftables;
-use crate::ruleset::{self, Options, TABLE};
+use crate::netlink::nft::{CommitError, Nftables};
+use crate::ruleset::{self, Feature, MissingFeatures, Options, TABLE};
 use crate::wire::nft::{Batch, Table};
 
-/// Checks that the kernel would take our rules. The error names the remedy.
-pub fn probe(ipv6: bool) -> anyhow::Result<()> {
+/// Finds which optional features the kernel lacks, and checks that it would take our rules without
+/// them. The error names the remedy.
+pub fn probe(ipv6: bool) -> anyhow::Result<MissingFeatures> {
+    let (mut nft, mut missing) = (connect()?, MissingFeatures::default());
+    let refused = |error: CommitError| with_remedy(&error, Some(error.errno()));
+    for feature in Feature::ALL {
+        match nft.check(feature.probe()) {
+            Ok(()) => {}
+            Err(error) if [libc::ENOENT, libc::EOPNOTSUPP].contains(&error.errno()) => {
+                missing.insert(feature);
+            }
+            Err(error) => return Err(refused(error)),
+        }
+    }
     let options = Options {
         ipv6,
+        missing,
         ..Options::default()
     };
-    connect()?
-        .check(ruleset::feature_probe(options))
-        .map_err(|error| with_remedy(&error, Some(error.errno())))
+    nft.check(ruleset::feature_probe(options))
+        .map_err(refused)?;
+    Ok(missing)
 }
 
 /// Whether a table can have an owner and still outlive it, as from Linux 6.9 on.
@@ -36,7 +49,7 @@ pub(super) fn with_remedy(error: &dyn std::fmt::Display, errno: Option<i32>) -> 
         ),
         _ => anyhow!(
             "cannot use nftables ({error}): use Linux 5.13 or later, and load the modules nf_tables, nft_chain_nat, \
-             nft_nat, nft_masq, nft_ct, nft_numgen, nft_hash, nft_limit, nft_fib_inet and nft_reject_inet"
+             nft_nat, nft_masq, nft_ct and nft_numgen"
         ),
     }
 }

@@ -57,7 +57,7 @@ pub async fn watch() -> anyhow::Result<watch::Receiver<Host>> {
     Ok(receiver)
 }
 
-fn kernel_has_ipv6() -> bool {
+pub fn kernel_has_ipv6() -> bool {
     !Socket::new(Domain::IPV6, Type::DGRAM, None)
         .is_err_and(|error| error.raw_os_error() == Some(libc::EAFNOSUPPORT))
 }

@@ -17,6 +17,10 @@ use super::{Link, LinkRole};
 pub struct Inventory {
     devices: BTreeMap<u32, Device>,
     default_routed: BTreeSet<u32>,
+    /// Those of them whose default route is in the main table.
+    main_default_routed: BTreeSet<u32>,
+    /// The main table's other routes by links that are not on a card, as of the last dump.
+    virtual_routes: BTreeMap<u32, Vec<IpNet>>,
     /// The routes of type `local` that no single address accounts for, with their links.
     local_routes: BTreeSet<(u32, IpNet)>,
     routes_stale: bool,
@@ -29,6 +33,9 @@ struct Device {
     hardware_address: Option<[u8; 6]>,
     role: LinkRole,
     on_card: bool,
+    is_bridge: bool,
+    /// The index of the link that a VLAN or its like is built on.
+    lower: Option<u32>,
     /// The index of the bridge or bond whose port it is.
     controller: Option<u32>,
     addresses: BTreeSet<Assignment>,
@@ -48,6 +55,18 @@ impl Inventory {
         match message {
             RouteNetlinkMessage::NewRoute(route) if is_default(&route) => {
                 self.default_routed.extend(exits(&route));
+                if route.header.table == libc::RT_TABLE_MAIN {
+                    self.main_default_routed.extend(exits(&route));
+                }
+            }
+            RouteNetlinkMessage::NewRoute(route) if route.header.kind == RouteType::Unicast => {
+                let is_virtual = |link: &u32| self.devices.get(link).is_some_and(|it| !it.on_card);
+                if route.header.table == libc::RT_TABLE_MAIN {
+                    for link in exits(&route).filter(is_virtual) {
+                        let routes = self.virtual_routes.entry(link).or_default();
+                        routes.extend(destination(&route));
+                    }
+                }
             }
             RouteNetlinkMessage::NewRoute(route) => self.local_routes.extend(local_route(&route)),
             other => self.handle_event(other),
@@ -68,12 +87,17 @@ impl Inventory {
                 let device = self.devices.entry(link.header.index).or_default();
                 device.role = role(&link);
                 device.on_card = is_on_card(&link);
-                device.controller = None;
+                device.is_bridge = kind(&link) == Some(&InfoKind::Bridge);
+                (device.controller, device.lower) = (None, None);
+                // A veth's is its peer, and any link's can be in another namespace.
+                let is_elsewhere = |it| matches!(it, &LinkAttribute::LinkNetNsId(_));
+                let is_stacked = device.on_card && !link.attributes.iter().any(is_elsewhere);
                 let ethernet = link.header.link_layer_type == LinkLayerType::Ether;
                 for attribute in link.attributes {
                     match attribute {
                         LinkAttribute::IfName(name) => device.name = Some(name),
                         LinkAttribute::Controller(index) => device.controller = Some(index),
+                        LinkAttribute::Link(index) if is_stacked => device.lower = Some(index),
                         LinkAttribute::Address(address) if ethernet => {
                             device.hardware_address = address.try_into().ok();
                         }
@@ -114,6 +138,8 @@ impl Inventory {
     pub fn take_stale_routes(&mut self) -> bool {
         if self.routes_stale {
             self.default_routed.clear();
+            self.main_default_routed.clear();
+            self.virtual_routes.clear();
             self.local_routes.clear();
         }
         std::mem::take(&mut self.routes_stale)
@@ -126,18 +152,32 @@ impl Inventory {
             let mut addresses: Vec<_> = device.addresses.iter().map(|held| held.local).collect();
             addresses.dedup();
             let local_routes = self.local_routes.iter().filter(|(link, _)| *link == index);
+            let on_card = device.on_card || holding_cards.contains(&index);
+            let default_route = self.default_routed.contains(&index);
+            let is_doubtful =
+                default_route && !on_card && !self.main_default_routed.contains(&index);
+            let routes = || self.virtual_routes.get(&index).cloned().unwrap_or_default();
             Some(Link {
+                routes_beside_side_default: is_doubtful.then(routes),
+                on_bridge: self.is_on_bridge(device),
                 local_routes: local_routes.map(|(_, range)| *range).collect(),
-                on_card: device.on_card || holding_cards.contains(&index),
+                on_card,
                 index,
                 name: device.name.clone()?,
                 addresses,
                 hardware_address: device.hardware_address,
                 role: device.role,
-                default_route: self.default_routed.contains(&index),
+                default_route,
             })
         };
         self.devices.iter().filter_map(link).collect()
+    }
+
+    fn is_on_bridge(&self, device: &Device) -> bool {
+        /// The kernel stacks no more links than this.
+        const MOST_LAYERS: usize = 8;
+        let layers = std::iter::successors(Some(device), |it| self.devices.get(&it.lower?));
+        layers.take(MOST_LAYERS).any(|it| it.is_bridge)
     }
 }
 
@@ -161,8 +201,7 @@ fn role(link: &LinkMessage) -> LinkRole {
     }
 }
 
-/// A network card is a link without a kind, since only virtual links have one.
-fn is_on_card(link: &LinkMessage) -> bool {
+fn kind(link: &LinkMessage) -> Option<&InfoKind> {
     let mut infos = link
         .attributes
         .iter()
@@ -170,11 +209,15 @@ fn is_on_card(link: &LinkMessage) -> bool {
             LinkAttribute::LinkInfo(infos) => &infos[..],
             _ => &[],
         });
-    let kind = infos.find_map(|info| match info {
+    infos.find_map(|info| match info {
         LinkInfo::Kind(kind) => Some(kind),
         _ => None,
-    });
-    match kind {
+    })
+}
+
+/// A network card is a link without a kind, since only virtual links have one.
+fn is_on_card(link: &LinkMessage) -> bool {
+    match kind(link) {
         None => !link.header.flags.contains(LinkFlags::Loopback),
         Some(kind) => matches!(
             kind,
@@ -198,6 +241,14 @@ fn local_route(route: &RouteMessage) -> Option<(u32, IpNet)> {
     if header.kind != RouteType::Local || !always_consulted {
         return None;
     }
+    let range = destination(route)?;
+    let assigned = u8::from(header.protocol) == libc::RTPROT_KERNEL
+        && range.prefix_len() == range.max_prefix_len();
+    let link = exits(route).next()?;
+    (!assigned && !range.addr().is_loopback()).then_some((link, range))
+}
+
+fn destination(route: &RouteMessage) -> Option<IpNet> {
     let address = route
         .attributes
         .iter()
@@ -210,11 +261,7 @@ fn local_route(route: &RouteMessage) -> Option<(u32, IpNet)> {
             }
             _ => None,
         })?;
-    let range = IpNet::new(address, header.destination_prefix_length).ok()?;
-    let assigned = u8::from(header.protocol) == libc::RTPROT_KERNEL
-        && range.prefix_len() == range.max_prefix_len();
-    let link = exits(route).next()?;
-    (!assigned && !address.is_loopback()).then_some((link, range))
+    IpNet::new(address, route.header.destination_prefix_length).ok()
 }
 
 /// `IFA_ADDRESS` is the peer's address wherever `IFA_LOCAL` comes with it.

@@ -4,6 +4,7 @@ mod follow;
 mod inventory;
 mod lock;
 mod node_ports;
+mod privileges;
 mod tuning;
 mod warnings;
 
@@ -13,9 +14,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use wildmatch::WildMatch;
 
-pub use follow::watch;
+use crate::policy::{NodeRules, OutsideLink};
+pub use follow::{kernel_has_ipv6, watch};
 pub use lock::InstanceLock;
+use node_ports::LINK_LOCAL;
 pub use node_ports::{IPVS_DEVICE, NodePortScope};
+pub use privileges::{spend_sys_admin, with_shipped_capabilities};
 pub use tuning::{ConntrackSysctls, sysctl, tune};
 pub use warnings::node_warnings;
 
@@ -41,6 +45,11 @@ pub struct Link {
     pub role: LinkRole,
     /// A default route of any family and table leaves by it.
     pub default_route: bool,
+    /// Its routes in the main table, if it is not on a card, and its default routes are all in
+    /// other tables.
+    pub routes_beside_side_default: Option<Vec<IpNet>>,
+    /// It is a bridge, or is built on one as a VLAN can be.
+    pub on_bridge: bool,
     /// It is a network card, or is built on one as a bond, a VLAN or a card's bridge is.
     pub on_card: bool,
 }
@@ -80,10 +89,28 @@ impl Host {
     /// The links by which packets from outside the cluster can arrive: network cards, what is
     /// built on them, and whatever else a default route leaves by. Pods' links, their bridge and
     /// overlay tunnels are not among them.
-    pub fn outside_links(&self) -> impl Iterator<Item = &Link> {
-        let routed = |link: &&Link| link.role == LinkRole::Ordinary;
-        let links = self.links.iter().filter(routed);
-        links.filter(|link| link.default_route || link.on_card)
+    pub fn outside_links(&self) -> Vec<OutsideLink> {
+        let routed = self.links.iter().filter(|it| it.role == LinkRole::Ordinary);
+        let outside = routed.filter(|link| link.default_route || link.on_card);
+        Vec::from_iter(outside.map(|link| {
+            let addresses = link.addresses.iter().copied().map(IpNet::from);
+            let routes = link.routes_beside_side_default.as_ref();
+            OutsideLink {
+                name: link.name.clone(),
+                doubtful_networks: routes.map(|it| addresses.chain(it.clone()).collect()),
+            }
+        }))
+    }
+
+    /// Whether a pod's address counts for nothing on the link of this name.
+    pub fn faces_outside(&self, name: &str, rules: &NodeRules) -> bool {
+        (self.outside_links().iter()).any(|link| link.name == name && rules.faces_outside(link))
+    }
+
+    /// What the kernel takes for the node's own, apart from loopback and [`Host::addresses`].
+    pub fn local_ranges(&self) -> Vec<IpNet> {
+        let routes = self.links.iter().flat_map(|link| &link.local_routes);
+        routes.copied().chain([LINK_LOCAL]).collect()
     }
 
     /// The links whose ingress hook drops denied packets. Never a loopback device, nor the

@@ -18,7 +18,7 @@ pub const IPVS_DEVICE: &str = "kube-ipvs0";
 
 const LOOPBACK: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 0)), 8);
 /// It counts as a whole, because each pod's link brings such an address and takes it away again.
-const LINK_LOCAL: IpNet =
+pub(super) const LINK_LOCAL: IpNet =
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10);
 
 /// Every destination at which the rules serve NodePorts.
@@ -50,8 +50,7 @@ impl Host {
             }
             let set = |ranges: Vec<IpNet>| AddressSet::new(family, ranges);
             let mut local = Vec::from_iter(self.addresses().into_iter().map(IpNet::from));
-            local.extend(self.links.iter().flat_map(|link| &link.local_routes));
-            local.push(LINK_LOCAL);
+            local.extend(self.local_ranges());
             local.extend(rules.loopback_node_ports.then_some(LOOPBACK));
             let scope = set(local).without(&set(never.iter().map(|&it| it.into()).collect()));
             match &rules.node_port_ranges[family][..] {

@@ -198,7 +198,7 @@ async fn a_pod_link_does_not_face_outside_and_a_card_and_its_bridge_do() {
         link add cni0 type bridge
         link set pod master cni0
         link add card link eth0 type macvlan");
-    let outside = |host: &Host| Vec::from_iter(host.outside_links().map(|it| it.name.clone()));
+    let outside = |host: &Host| Vec::from_iter(host.outside_links().into_iter().map(|it| it.name));
     let mut host = watch().await.unwrap();
     assert_eq!(outside(&host.borrow()), ["eth0", "card"]);
     ip("link add br0 type bridge\nlink set card master br0");

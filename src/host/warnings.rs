@@ -12,7 +12,11 @@ pub fn node_warnings(cluster: &Cluster) -> Vec<String> {
     let (node, settings) = (cluster.node(), cluster.settings());
     let pod_range = |family| settings.cluster_cidrs[family].or(node.pod_cidrs[family]);
     let pod_ranges = Vec::from_iter(Family::ALL.into_iter().filter_map(pod_range));
-    let service_ranges = cluster.node_rules().service_cidrs;
+    let service_ranges = match settings.iptables_behaviour {
+        // Nothing is dropped for being in one.
+        true => Vec::new(),
+        false => cluster.node_rules().service_cidrs,
+    };
     let mut warnings = overlaps(&pod_ranges, &service_ranges, &node.addresses);
     if settings.pod_detector == PodDetector::NodeCidr && node.pod_cidrs == PerFamily::default() {
         warnings.push("the Node has no pod CIDR yet, so no source is taken for a pod".into());

@@ -46,6 +46,7 @@ pub enum Reason {
     DuplicateObject,
     FrontendConflict,
     FamilyNotServed,
+    ExternalIpsNotServed,
     TooManyEndpoints,
     RefusedByKernel,
     UnknownName,
@@ -80,6 +81,7 @@ impl Reason {
             | Self::SourceRangesClosed
             | Self::SourceRangesNotEnforced
             | Self::FamilyNotServed
+            | Self::ExternalIpsNotServed
             | Self::UnknownName
             | Self::SourceRangeTooWide
             | Self::MissingList

@@ -43,7 +43,10 @@ pub struct Flow {
     pub answered: bool,
     /// The connection has ended, and the entry only waits for stray packets.
     pub closed: bool,
+    /// That of the client's packets, unless it is the default one.
     pub zone: Option<[u8; 2]>,
+    /// Replies alone are in a zone other than the default one.
+    pub has_reply_zone: bool,
     /// Tells it from a later entry with the same tuple.
     pub id: u32,
 }
@@ -56,7 +59,8 @@ impl Flow {
     fn parse(entry: Attributes) -> Option<Self> {
         let original = entry.nested(ORIGINAL)?;
         let (protocol, client, dialled) = parse_tuple(original)?;
-        let (_, server, _) = parse_tuple(entry.nested(REPLY)?)?;
+        let reply = entry.nested(REPLY)?;
+        let (_, server, _) = parse_tuple(reply)?;
         let zone = entry.bytes(ZONE).or(original.bytes(TUPLE_ZONE));
         Some(Self {
             protocol,
@@ -66,6 +70,7 @@ impl Flow {
             answered: entry.u32(STATUS)? & SEEN_REPLY != 0,
             closed: entry.nested(PROTOCOL_INFO).is_some_and(is_closed),
             zone: zone.and_then(|zone| zone.try_into().ok()),
+            has_reply_zone: reply.bytes(TUPLE_ZONE).is_some(),
             id: entry.u32(ID)?,
         })
     }

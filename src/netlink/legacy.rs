@@ -12,8 +12,8 @@ use socket2::{Domain, Socket, Type};
 
 use super::address;
 use super::firewall::nft::address_length;
-use super::firewall::{Action, ChainEdit, ChainListing, Extension, FilterChain, ForeignRule};
-use crate::model::{Family, Protocol};
+use super::firewall::{Action, Chain, Edit, Extension, Extent, ForeignRule, Listing, NewRule};
+use crate::model::Family;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -29,6 +29,9 @@ const EXTENSION_HEADER: usize = 32;
 const COUNTERS: usize = 16;
 const DROP: i32 = -libc::NF_DROP - 1;
 const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
+const RETURN: i32 = -libc::NF_REPEAT - 1;
+/// The name of the target that marks the start of a chain, and of the chain that ends the table.
+const MARKER: &str = "ERROR";
 /// Every iptables-legacy command holds this while it reads, changes and replaces a table.
 const LOCK_FILE: &str = "/run/xtables.lock";
 
@@ -88,8 +91,22 @@ impl Entry<'_> {
 
     /// A chain that is not built in begins with an `ERROR` target that holds its name.
     fn begins_chain(&self) -> Option<String> {
-        (self.target.name == "ERROR").then(|| self.target.text(0))?
+        (self.target.name == MARKER).then(|| self.target.text(0))?
     }
+}
+
+struct Placed<'a> {
+    entry: Entry<'a>,
+    chain: String,
+    role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Marker,
+    Rule,
+    /// A built-in chain's policy, or the return that ends any other.
+    End,
 }
 
 pub struct LegacyTable {
@@ -104,31 +121,40 @@ pub struct LegacyTable {
 }
 
 impl LegacyTable {
-    /// `None` if the table is not in use, or if we are not root, which alone may find that out.
-    pub fn read(family: Family, name: &str) -> io::Result<Option<Self>> {
+    /// False too if we are not root, which alone may find that out.
+    pub fn is_in_use(family: Family, name: &str) -> bool {
+        let in_use = fs::read_to_string(Layout::of(family).table_names).unwrap_or_default();
+        in_use.lines().any(|it| it == name)
+    }
+
+    /// The table's size, and where its built-in chains begin and end.
+    pub fn shape(family: Family, name: &str) -> io::Result<Option<Vec<u8>>> {
+        Ok(Self::open(family, name)?.map(|(_, info)| info))
+    }
+
+    fn open(family: Family, name: &str) -> io::Result<Option<(Socket, Vec<u8>)>> {
         const INFO_WORDS: usize = 13;
-        let layout = Layout::of(family);
         // To ask about a table that is not in use would create it.
-        let in_use = fs::read_to_string(layout.table_names).unwrap_or_default();
-        if !in_use.lines().any(|it| it == name) {
+        if !Self::is_in_use(family, name) {
             return Ok(None);
         }
-        let socket = Socket::new(layout.domain, Type::DGRAM, None)?;
-        let get = |option: i32, mut buffer: Vec<u8>| {
-            let (value, mut length) = (buffer.as_mut_ptr().cast(), buffer.len() as libc::socklen_t);
-            let (descriptor, level) = (socket.as_raw_fd(), layout.level);
-            // SAFETY: `value` points to `length` bytes that nothing else uses during the call.
-            let code = unsafe { libc::getsockopt(descriptor, level, option, value, &mut length) };
-            nix::Error::result(code).map(|_| buffer)
+        let socket = Socket::new(Layout::of(family).domain, Type::DGRAM, None)?;
+        let info = get(&socket, family, GET_INFO, request(name, &[0; INFO_WORDS]))?;
+        Ok(Some((socket, info)))
+    }
+
+    /// `None` unless [`Self::is_in_use`].
+    pub fn read(family: Family, name: &str) -> io::Result<Option<Self>> {
+        let Some((socket, info)) = Self::open(family, name)? else {
+            return Ok(None);
         };
         // `ipt_getinfo` holds the valid hooks, five starts, five policies, a count and a size.
-        let info = get(GET_INFO, request(name, &[0; INFO_WORDS]))?;
         let field = |index: usize| word(&info, NAME_LENGTH + 4 * index).unwrap_or_default();
         let size = field(12);
         let mut buffer = request(name, &[size]);
         let block_at = buffer.len().next_multiple_of(ALIGNMENT);
         buffer.resize(block_at + size as usize, 0);
-        let block = get(GET_ENTRIES, buffer)?.split_off(block_at);
+        let block = get(&socket, family, GET_ENTRIES, buffer)?.split_off(block_at);
         Ok(Some(Self {
             family,
             name: name.into(),
@@ -152,65 +178,70 @@ impl LegacyTable {
             Some((first_rule as i32, marker.begins_chain()?))
         };
         let chains: HashMap<_, _> = self.entries().filter_map(chain_at).collect();
-        let mut chain = String::new();
-        let mut rules = Vec::new();
-        for entry in self.entries() {
-            if let Some(hook) = self.hook_with(&self.starts, entry.offset) {
-                chain = HOOKS[hook].into();
-            }
-            if let Some(name) = entry.begins_chain() {
-                chain = name;
-            } else if self.hook_with(&self.policies, entry.offset).is_none() {
-                rules.push(self.describe(&entry, &chain, &chains));
-            }
-        }
+        let rules = self
+            .entries_in_chains()
+            .into_iter()
+            .filter(|it| it.role == Role::Rule);
         rules
+            .map(|it| self.describe(&it.entry, &it.chain, &chains))
+            .collect()
     }
 
-    pub fn list(&self, chain: FilterChain) -> ChainListing {
-        let policy = self.entries().find(|it| it.offset == self.policy_of(chain));
-        let mut rules = self.rules();
-        rules.retain(|rule| rule.chain == chain.name());
-        ChainListing {
-            policy_drops: policy.and_then(|policy| policy.verdict()) == Some(DROP),
-            rules,
+    pub fn list(&self, extent: Extent) -> Listing {
+        let ends = self
+            .entries_in_chains()
+            .into_iter()
+            .filter(|it| it.role == Role::End);
+        let chains = ends.filter_map(|end| {
+            Some(Chain {
+                name: extent.chains.iter().find(|name| **name == end.chain)?,
+                policy_drops: end.entry.verdict() == Some(DROP),
+            })
+        });
+        Listing {
+            is_in_use: true,
+            chains: chains.collect(),
+            rules: self.rules(),
         }
     }
 
-    /// Reads the `filter` table under iptables' lock, and makes the edit that `decide` asks for.
+    /// Reads the table under iptables' lock, and makes the edit that `decide` asks for.
     ///
     /// A container may lack the lock file. The kernel then still refuses the new table if
     /// another program has changed the number of rules since it was read.
     pub fn edit(
         family: Family,
-        chain: FilterChain,
-        decide: impl Fn(&ChainListing) -> ChainEdit,
+        extent: Extent,
+        decide: impl Fn(&Listing) -> Edit,
     ) -> io::Result<()> {
         let lock = File::open(LOCK_FILE).ok();
         lock.as_ref().map(File::try_lock).transpose()?;
-        match Self::read(family, "filter")? {
-            Some(table) => table.replace(chain, &decide(&table.list(chain))),
+        match Self::read(family, extent.table)? {
+            Some(table) => table.replace(&decide(&table.list(extent))),
             None => Ok(()),
         }
     }
 
-    fn replace(&self, chain: FilterChain, edit: &ChainEdit) -> io::Result<()> {
-        let before = edit.before.unwrap_or(self.policy_of(chain).into());
+    fn replace(&self, edit: &Edit) -> io::Result<()> {
+        let removed_chains = self.removable_chains(edit);
         let mut block = Vec::with_capacity(self.block.len());
         // For each old offset, where to go on instead, and where that entry itself now is.
         let (mut successors, mut moved) = (HashMap::new(), HashMap::new());
         let mut jumps = Vec::new();
         // For each new entry, the old entry whose counters it keeps.
         let mut origins = Vec::new();
-        for (index, entry) in self.entries().enumerate() {
+        for (index, placed) in self.entries_in_chains().into_iter().enumerate() {
+            let entry = &placed.entry;
             successors.insert(entry.offset, block.len() as u32);
-            if u64::from(entry.offset) == before {
-                for matches in &edit.additions {
-                    block.extend(self.accepting_entry(matches));
-                    origins.push(None);
-                }
+            for new in self.new_entries_before(&placed, edit) {
+                block.extend(new);
+                origins.push(None);
             }
-            if edit.deletions.contains(&entry.offset.into()) {
+            let is_deleted = edit
+                .deletions
+                .iter()
+                .any(|it| it.id == u64::from(entry.offset));
+            if is_deleted || removed_chains.contains(&&placed.chain) {
                 continue;
             }
             moved.insert(entry.offset, block.len() as u32);
@@ -264,21 +295,65 @@ impl LegacyTable {
         Ok(nix::Error::result(code).map(drop)?)
     }
 
-    fn accepting_entry(&self, matches: &[Extension]) -> Vec<u8> {
+    /// Those of the unwanted chains that are not built in, and that no remaining rule is in or
+    /// jumps to.
+    fn removable_chains<'a>(&self, edit: &'a Edit) -> Vec<&'a String> {
+        let mut remaining = self.rules();
+        remaining.retain(|rule| !edit.deletions.contains(rule));
+        let is_used = |chain: &String| {
+            let jump = Action::Jump(chain.clone());
+            remaining
+                .iter()
+                .any(|it| it.chain == *chain || it.action == jump)
+        };
+        let unwanted = edit.unwanted_chains.iter();
+        unwanted
+            .filter(|it| !HOOKS.contains(&it.as_str()) && !is_used(it))
+            .collect()
+    }
+
+    fn new_entries_before(&self, next: &Placed, edit: &Edit) -> Vec<Vec<u8>> {
+        let rule = |rule: &NewRule| {
+            let target = rule
+                .target
+                .clone()
+                .unwrap_or_else(|| standard_target(ACCEPT));
+            self.new_entry(&rule.matches, &target)
+        };
+        if next.role == Role::Marker && next.chain == MARKER {
+            let mut entries = Vec::new();
+            for &chain in &edit.new_chains {
+                let marker = Extension {
+                    name: MARKER.into(),
+                    revision: 0,
+                    data: request(chain, &[]),
+                };
+                entries.push(self.new_entry(&[], &marker));
+                entries.extend(
+                    edit.additions
+                        .iter()
+                        .filter(|it| it.place.chain == chain)
+                        .map(rule),
+                );
+                entries.push(self.new_entry(&[], &standard_target(RETURN)));
+            }
+            return entries;
+        }
+        let goes_here = |new: &&NewRule| match new.place.before {
+            Some(id) => id == u64::from(next.entry.offset),
+            None => next.role == Role::End && next.chain == new.place.chain,
+        };
+        edit.additions.iter().filter(goes_here).map(rule).collect()
+    }
+
+    fn new_entry(&self, matches: &[Extension], target: &Extension) -> Vec<u8> {
         let layout = Layout::of(self.family);
         let mut entry = vec![0; layout.matches_at];
         for extension in matches {
             write_extension(&mut entry, extension);
         }
         let target_at = entry.len() as u16;
-        let mut data = ACCEPT.to_ne_bytes().to_vec();
-        data.resize(data.len().next_multiple_of(ALIGNMENT), 0);
-        let standard = Extension {
-            name: String::new(),
-            revision: 0,
-            data,
-        };
-        write_extension(&mut entry, &standard);
+        write_extension(&mut entry, target);
         let offsets = [target_at, entry.len() as u16].map(u16::to_ne_bytes);
         entry[layout.target_offset_at..][..4].copy_from_slice(offsets.as_flattened());
         entry
@@ -291,25 +366,52 @@ impl LegacyTable {
         let one_destination = selector[3 * length..][..length]
             .iter()
             .all(|it| *it == 0xff);
-        let protocol = half_word(selector, layout.protocol_at).and_then(|it| it.try_into().ok());
+        // The protocol is followed by flags, and those end with the tests that are inverted.
+        let (others, [protocol, _, .., inverted]) = selector.split_at(layout.protocol_at) else {
+            return ForeignRule::default();
+        };
         let mut rule = ForeignRule {
             chain: chain.into(),
             id: entry.offset.into(),
-            is_conditional: selector.iter().any(|byte| *byte != 0),
+            is_selective: others.iter().any(|byte| *byte != 0) || *inverted != 0,
             destination: address(&selector[length..][..length]).filter(|_| one_destination),
-            protocol: protocol.and_then(Protocol::from_number),
             action: match entry.verdict() {
                 Some(DROP) => Action::Refuse,
+                Some(RETURN) => Action::Return,
                 Some(offset) => (chains.get(&offset).cloned()).map_or(Action::Other, Action::Jump),
                 None => entry.target.action(length),
             },
             ..ForeignRule::default()
         };
+        if *protocol != 0 {
+            rule.match_protocol(*protocol);
+        }
         let mut matches = &entry.bytes[layout.matches_at..entry.target_at];
         while let Some(extension) = take_extension(&mut matches) {
             extension.describe_match(&mut rule);
         }
         rule
+    }
+
+    fn entries_in_chains(&self) -> Vec<Placed<'_>> {
+        let (mut placed, mut chain) = (Vec::<Placed>::new(), String::new());
+        for entry in self.entries() {
+            let (hook, name) = (self.hook_starting_at(entry.offset), entry.begins_chain());
+            let role = if name.is_some() {
+                Role::Marker
+            } else {
+                Role::Rule
+            };
+            if let Some(name) = name.or(hook.map(String::from)) {
+                chain = name;
+                if let Some(last) = placed.last_mut() {
+                    last.role = Role::End;
+                }
+            }
+            let chain = chain.clone();
+            placed.push(Placed { entry, chain, role });
+        }
+        placed
     }
 
     fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
@@ -332,16 +434,28 @@ impl LegacyTable {
         })
     }
 
-    /// The hook in use that has this offset among `offsets`.
-    fn hook_with(&self, offsets: &[u32; 5], offset: u32) -> Option<usize> {
-        (0..HOOKS.len()).find(|&hook| self.valid_hooks & 1 << hook != 0 && offsets[hook] == offset)
+    fn hook_starting_at(&self, offset: u32) -> Option<&'static str> {
+        let is_here =
+            |&hook: &usize| self.valid_hooks & 1 << hook != 0 && self.starts[hook] == offset;
+        (0..HOOKS.len()).find(is_here).map(|hook| HOOKS[hook])
     }
+}
 
-    fn policy_of(&self, chain: FilterChain) -> u32 {
-        self.policies[match chain {
-            FilterChain::Input => libc::NF_INET_LOCAL_IN,
-            FilterChain::Forward => libc::NF_INET_FORWARD,
-        } as usize]
+fn get(socket: &Socket, family: Family, option: i32, mut buffer: Vec<u8>) -> io::Result<Vec<u8>> {
+    let (value, mut length) = (buffer.as_mut_ptr().cast(), buffer.len() as libc::socklen_t);
+    let (descriptor, level) = (socket.as_raw_fd(), Layout::of(family).level);
+    // SAFETY: `value` points to `length` bytes that nothing else uses during the call.
+    let code = unsafe { libc::getsockopt(descriptor, level, option, value, &mut length) };
+    Ok(nix::Error::result(code).map(|_| buffer)?)
+}
+
+fn standard_target(verdict: i32) -> Extension {
+    let mut data = verdict.to_ne_bytes().to_vec();
+    data.resize(data.len().next_multiple_of(ALIGNMENT), 0);
+    Extension {
+        name: String::new(),
+        revision: 0,
+        data,
     }
 }
 

@@ -1,6 +1,7 @@
 //! nfnetlink_log: the packets that rules copy to a group.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use super::{Header, Socket, Writer};
 
@@ -46,10 +47,25 @@ impl PacketLog {
         Ok(Self(socket))
     }
 
+    /// The kernel hands each packet to this socket before that packet goes on its way.
+    pub fn open_unbatched(group: u16) -> io::Result<Self> {
+        let mut log = Self::open(group, 1)?;
+        configure(&mut log.0, group, |it| {
+            it.u32(libc::NFULA_CFG_QTHRESH as u16, 1);
+        })?;
+        Ok(log)
+    }
+
     /// Waits for packets, which the kernel gathers for up to a second. Each begins with its IP
     /// header. `ENOBUFS` says that some were lost.
     pub fn receive(&mut self) -> io::Result<impl Iterator<Item = &[u8]>> {
         let messages = self.0.receive()?;
         Ok(messages.filter_map(|message| message.attributes.bytes(libc::NFULA_PAYLOAD as u16)))
+    }
+}
+
+impl AsFd for PacketLog {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -1,4 +1,4 @@
-//! The sockets that reach nf_tables and conntrack. Knows nothing of Services.
+//! The sockets that reach nf_tables, conntrack and tc. Knows nothing of Services.
 
 pub mod conntrack;
 pub mod firewall;
@@ -6,6 +6,7 @@ pub mod legacy;
 pub mod log;
 pub mod nft;
 mod socket;
+pub mod tc;
 
 pub use crate::wire::{Attributes, Header, Message, Writer, address};
 pub use socket::Socket;

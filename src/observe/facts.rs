@@ -82,9 +82,11 @@ pub struct InterfaceState {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum EarlyDropKind {
     None,
-    /// The nftables ingress hook.
+    /// An nftables chain ahead of conntrack.
     Nftables,
     Tcx,
+    /// A classic tc filter.
+    Tc,
     XdpGeneric,
     XdpDriver,
 }
@@ -159,6 +161,7 @@ impl EarlyDropKind {
             Self::None => "none",
             Self::Nftables => "nftables",
             Self::Tcx => "tcx",
+            Self::Tc => "tc",
             Self::XdpGeneric => "xdp-generic",
             Self::XdpDriver => "xdp-driver",
         }

@@ -76,12 +76,6 @@ impl HealthChecks {
         }
     }
 
-    pub fn ports(&self) -> Vec<u16> {
-        let mut ports = Vec::from_iter(lock(&self.wanted).by_port.keys().copied());
-        ports.sort_unstable();
-        ports
-    }
-
     pub fn set_addresses(&self, addresses: &PerFamily<Option<Vec<IpAddr>>>) {
         let of_family = |family, wildcard| addresses[family].clone().unwrap_or(vec![wildcard]);
         let mut listed = of_family(Family::V4, Ipv4Addr::UNSPECIFIED.into());

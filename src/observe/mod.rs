@@ -63,6 +63,10 @@ pub struct Observer {
     readings: Readings,
     denial_log: DenialLog,
     interfaces: Latest<Vec<InterfaceState>>,
+    /// `None` until BPF is loaded.
+    early_drop_asks_conntrack: Latest<Option<bool>>,
+    /// By the kernel's build options.
+    missing_features: Latest<Vec<&'static str>>,
     tables: Latest<Option<TablesState>>,
     policy_state: Latest<Option<PolicyState>>,
 }
@@ -85,6 +89,8 @@ impl Observer {
             readings: Readings::default(),
             denial_log: DenialLog::new(settings.denial_log_rate),
             interfaces: Latest::default(),
+            early_drop_asks_conntrack: Latest::default(),
+            missing_features: Latest::default(),
             tables: Latest::default(),
             policy_state: Latest::default(),
             started: Timestamp::now(),
@@ -187,13 +193,16 @@ impl Observer {
         self.health_checks.set_addresses(&addresses);
     }
 
-    /// The `healthCheckNodePort` of every Service that has one, in order.
-    pub fn health_check_ports(&self) -> Vec<u16> {
-        self.health_checks.ports()
-    }
-
     pub fn set_interfaces(&self, interfaces: Vec<InterfaceState>) {
         self.interfaces.set(interfaces);
+    }
+
+    pub fn set_early_drop_asks_conntrack(&self, asks: bool) {
+        self.early_drop_asks_conntrack.set(Some(asks));
+    }
+
+    pub fn set_missing_features(&self, names: Vec<&'static str>) {
+        self.missing_features.set(names);
     }
 
     pub fn set_tables(&self, state: TablesState) {

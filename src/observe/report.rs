@@ -57,6 +57,10 @@ pub struct Report<Services = Vec<ServiceReport>> {
     pub policies_kept_unread: bool,
     pub totals: Option<ReportTotals>,
     pub interfaces: Vec<InterfaceReport>,
+    /// Whether BPF drops more than SYNs. `None` until it is loaded.
+    pub early_drop_asks_conntrack: Option<bool>,
+    #[serde(default)]
+    pub missing_kernel_features: Vec<String>,
     #[serde(default)]
     pub lists: Vec<ListSummary>,
     #[serde(default)]
@@ -186,6 +190,10 @@ impl<Services> Report<Services> {
             policies_kept_unread: policy_state.is_some_and(|state| state.kept_unread),
             totals: Some(totals),
             interfaces: interfaces.collect(),
+            early_drop_asks_conntrack: *observer.early_drop_asks_conntrack.get(),
+            missing_kernel_features: (observer.missing_features.get().iter())
+                .map(|&it| it.into())
+                .collect(),
             lists: Vec::new(),
             policies: Vec::new(),
             problems: Vec::new(),

@@ -21,6 +21,8 @@ pub trait View {
     fn is_pending(&self, id: &ObjectId) -> bool;
     /// The addresses of this node.
     fn own_addresses(&self) -> BTreeSet<IpAddr>;
+    /// Whether a pod's address counts for nothing on this link.
+    fn faces_outside(&self, link: &str) -> bool;
 }
 
 /// The sync loop runs it between commits, so it must be short.

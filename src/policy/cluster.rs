@@ -14,7 +14,7 @@ use super::slices::SliceIndex;
 use super::store::{Replaced, Store, Stored};
 use super::{FrontendKey, ListName, NodeRules, Settings, restrict};
 use crate::model::{
-    Change, EndpointSlice, Family, Kind, Node, Object, ObjectId, Problem, Reason, Service,
+    Change, EndpointSlice, Family, Kind, Node, Object, ObjectId, Parsed, Problem, Reason, Service,
     ServicePort,
 };
 
@@ -66,7 +66,10 @@ impl Cluster {
         for change in changes {
             let earlier = touched.services.len();
             match change {
-                Change::Apply(parsed) => {
+                Change::Apply(mut parsed) => {
+                    if self.settings.ignores_external_ips {
+                        leave_out_external_ips(&mut parsed);
+                    }
                     self.edit(parsed.kind, &mut touched, |store| store.put(parsed))
                 }
                 Change::Delete(kind, id) => {
@@ -326,5 +329,17 @@ fn as_slices(object: Option<&Object>) -> &[EndpointSlice] {
     match object {
         Some(Object::Slices(slices)) => slices,
         _ => &[],
+    }
+}
+
+fn leave_out_external_ips(parsed: &mut Parsed) {
+    if let Some(Object::Service(service)) = &mut parsed.object
+        && !std::mem::take(&mut service.external_ips).is_empty()
+    {
+        let message = "are not served, since the feature gate AllowServiceExternalIPs is off";
+        let problem = Problem::new(Reason::ExternalIpsNotServed, "spec.externalIPs", message);
+        parsed
+            .problems
+            .push(problem.with_fix("use a load balancer or a NodePort"));
     }
 }

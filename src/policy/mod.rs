@@ -34,7 +34,7 @@ pub use firewall::{ListSummary, PolicySummary};
 pub use frontend::{Affinity, Frontend, FrontendKey, FrontendKind};
 pub use guard::{Check, Effect, Guard, ListTest, Ranges};
 pub use limits::MOST_BACKENDS;
-pub use node_rules::{NodeRules, PodTest};
+pub use node_rules::{NodeRules, OutsideLink, PodTest};
 pub use plan::Plan;
 pub use restriction::restrict;
 pub use rules::{AppliedRule, Role, SourceRules, covers};

@@ -13,7 +13,7 @@ pub struct NodeRules {
     pub pods: PerFamily<Option<PodTest>>,
     /// A local address answers on NodePorts if it is in one of these, or if there are none.
     pub node_port_ranges: PerFamily<Vec<IpNet>>,
-    /// New connections to their unallocated addresses are dropped.
+    /// Without `iptables_behaviour`, new connections to their unallocated addresses are dropped.
     pub service_cidrs: Vec<IpNet>,
     /// Exempt from policies on any interface, as are the node's own addresses. Sorted and merged.
     pub node_sources: Vec<IpNet>,
@@ -33,6 +33,15 @@ pub enum PodTest {
     Source(IpNet),
     Interface(String),
     InterfacePrefix(String),
+}
+
+/// A link by which packets from outside the cluster may arrive.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct OutsideLink {
+    pub name: String,
+    /// Its addresses and routes, if its only sign of facing outside is a default route in a side
+    /// table. A CNI gives the pods' own gateway such a route, to steer their egress.
+    pub doubtful_networks: Option<Vec<IpNet>>,
 }
 
 impl NodeRules {
@@ -105,6 +114,20 @@ impl NodeRules {
         let pod_cidrs = peers.iter().flat_map(|it| either_family(it.pod_cidrs));
         self.pod_sources = merged(pod_cidrs.chain(self.pod_sources));
         self
+    }
+
+    /// Whether a pod's address counts for nothing on this link.
+    pub fn faces_outside(&self, link: &OutsideLink) -> bool {
+        let Some(networks) = &link.doubtful_networks else {
+            return true;
+        };
+        let is_of_pods = |network| self.pod_sources.iter().any(|pods| pods.contains(network));
+        let is_named = match &self.pods[Family::V4] {
+            Some(PodTest::Interface(name)) => link.name == *name,
+            Some(PodTest::InterfacePrefix(prefix)) => link.name.starts_with(prefix),
+            Some(PodTest::Source(_)) | None => false,
+        };
+        !is_named && !networks.iter().any(is_of_pods)
     }
 
     /// `address` must be one of the node's own, and not loopback.

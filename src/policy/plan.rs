@@ -17,6 +17,7 @@ pub struct Plan {
     pub not_enforced: Vec<Lapse>,
     /// Endpoints that may dial the Service from this node and get themselves. Sorted.
     pub hairpins: Vec<IpAddr>,
+    pub health_check_port: Option<u16>,
     /// Distinct local addresses that take new connections, in each family that is served.
     pub local_ready: PerFamily<Option<u32>>,
     /// Ports under a `Local` internal policy whose endpoints are all on other nodes.

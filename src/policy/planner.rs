@@ -35,15 +35,27 @@ impl Cluster {
         }
         let counted = self.settings().service_metrics.as_ref();
         plan.counted = counted.is_some_and(|selector| selector.matches(&service.labels));
+        plan.health_check_port = service.health_check_node_port;
         self.plan_sources(id, service, &mut plan);
         let (resolution, degraded) = self.budgets.resolution(id, service);
         plan.problems.extend(degraded);
+        let mut pick = service.pick.unwrap_or(self.settings().default_pick);
+        let mut affinity = service.affinity;
+        if self.settings().kernel_lacks_hashing && (pick != Pick::Random || affinity.is_some()) {
+            (pick, affinity) = (Pick::Random, None);
+            let message = "this node's kernel lacks NFT_HASH, which session affinity and hashing \
+                           need, so each connection goes to a backend chosen at random";
+            let problem = Problem::new(Reason::BalancingDegraded, "", message);
+            plan.problems
+                .push(problem.with_fix("modprobe nft_hash, and restart the daemon"));
+        }
         let planner = Planner {
             cluster: self,
             id,
             service,
             supplies: self.supplies(id),
-            pick: service.pick.unwrap_or(self.settings().default_pick),
+            pick,
+            affinity,
             resolution,
             plan,
             weight: 0,
@@ -58,6 +70,8 @@ struct Planner<'a> {
     service: &'a Service,
     supplies: Vec<Supply<'a>>,
     pick: Pick,
+    /// The timeout in seconds.
+    affinity: Option<u32>,
     /// `None` if the Service may have no tables.
     resolution: Option<Resolution>,
     plan: Plan,
@@ -275,11 +289,7 @@ impl Planner<'_> {
             choice.everywhere.backends.len(),
             choice.local.backends.len(),
         );
-        let copies = if self.service.affinity.is_some() {
-            2
-        } else {
-            1
-        };
+        let copies = if self.affinity.is_some() { 2 } else { 1 };
         let weigh_frontend = |frontend: &Frontend| {
             let backends = match (frontend.kind, self.policy_of(frontend.kind)) {
                 (_, TrafficPolicy::Cluster) => everywhere,
@@ -354,10 +364,7 @@ impl Planner<'_> {
             });
             for &index in &target.ports {
                 let port = &self.service.ports[index];
-                let affinity = self
-                    .service
-                    .affinity
-                    .map(|it| Affinity::new(self.id, port, it));
+                let affinity = self.affinity.map(|it| Affinity::new(self.id, port, it));
                 for place in section.frontends[index].clone() {
                     let kind = self.plan.frontends[place].kind;
                     let is_local = self.policy_of(kind) == TrafficPolicy::Local;

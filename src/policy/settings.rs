@@ -22,6 +22,10 @@ pub struct Settings {
     pub has_api_server: bool,
     /// For Services that do not say how they are balanced.
     pub default_pick: Pick,
+    /// The kernel cannot hash, so there is neither affinity nor any pick but the random one.
+    pub kernel_lacks_hashing: bool,
+    /// The feature gate `AllowServiceExternalIPs` is off.
+    pub ignores_external_ips: bool,
     /// Which Services have their connections counted.
     pub service_metrics: Option<Selector>,
     /// `clusterCIDR`, whatever the pod detector. Policies exempt these as pods.

@@ -21,11 +21,11 @@ use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 
-pub use protocol::{Command, Fact, HostView, PinPurpose, Refusal, RepairCause, Transition};
+pub use protocol::{Command, Fact, PinPurpose, Refusal, RepairCause, Transition};
 
 use crate::model::{Backoff, Change, Kind, ObjectId};
 use crate::policy::{Cluster, ListName, NodeRules, Plan, Ranges, Settings};
-use crate::ruleset::{Epoch, Options};
+use crate::ruleset::{Epoch, HostView, Options};
 use crate::wire::nft::{Batch, Table};
 use inbox::Inbox;
 use quarantine::{Bisection, Quarantine};

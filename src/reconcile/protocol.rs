@@ -1,21 +1,11 @@
 //! What goes into the reconciler and what comes out, apart from changes to objects.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::model::{Kind, ObjectId};
 use crate::policy::{Frontend, FrontendKey, Guard, ListName, NodeRules, Plan, Ranges};
 use crate::ruleset::Retiming;
 use crate::wire::nft::{Batch, Table};
-
-/// As much of the host as shapes the rules.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct HostView {
-    pub own_addresses: BTreeSet<IpAddr>,
-    pub never_node_ports: Vec<IpAddr>,
-    pub outside_links: Vec<String>,
-}
 
 /// To be carried out in order. Each names the `Reconciler` method that takes its outcome.
 #[derive(Debug)]

@@ -104,12 +104,7 @@ impl Reconciler {
             let (rules, host) = (self.cluster.node_rules(), self.host.clone());
             self.commands.push_back(Command::SetNode(rules.clone()));
             self.unacknowledged.node = Some(rules.clone());
-            known.writer.ruleset.set_node(NodeView {
-                rules,
-                own_addresses: host.own_addresses,
-                never_node_ports: host.never_node_ports,
-                outside_links: host.outside_links,
-            });
+            known.writer.ruleset.set_node(NodeView { rules, host });
         }
     }
 

@@ -4,6 +4,7 @@
 mod adopt;
 mod counts;
 mod edits;
+mod features;
 mod filter;
 pub mod format1;
 mod job;
@@ -15,10 +16,11 @@ mod target;
 pub use adopt::{Choice, Found, choose_table};
 pub use counts::{Counter, Counts, SourceSet, read_counter, read_sources};
 pub use edits::{BUDGET, Edits, Epoch, Progress};
+pub use features::{Feature, MissingFeatures};
 pub use job::Job;
 pub use layout::{
-    AUDITED_LOG_GROUP, DENIED_LOG_GROUP, NodeView, Set, feature_probe, harmless_edit, hook_ingress,
-    ingress_hooks, unhook_ingress,
+    AUDITED_LOG_GROUP, DENIED_LOG_GROUP, EarlyHook, HostView, LoopbackRouting, NodeView, Set,
+    ZONES_LOG_GROUP, connection_mark_mask, feature_probe, harmless_edit,
 };
 pub use pins::{InheritedPin, PinLookup, Retiming, copy_pins};
 pub use state::Ruleset;
@@ -47,13 +49,17 @@ pub const TABLES: [Table; 2] = [
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
     pub ipv6: bool,
+    /// What this kernel was built without.
+    pub missing: MissingFeatures,
+    /// The configuration names iptables or ipvs mode.
+    pub iptables_behaviour: bool,
     /// No other program may write to the table.
     pub owned: bool,
     /// The one bit of the packet mark that asks for masquerading.
     pub masquerade_mark: u32,
     /// Some links are meant to have an early drop.
     pub drops_early: bool,
-    /// The ingress hook judges every packet, and not only a bare SYN.
+    /// The nftables hook judges every packet, and not only a bare SYN.
     pub stateless_ingress: bool,
     /// Drop a backend's TCP segments that conntrack calls invalid, as iptables mode does.
     pub drops_stray_segments: bool,
@@ -65,6 +71,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             ipv6: true,
+            missing: MissingFeatures::default(),
+            iptables_behaviour: false,
             owned: false,
             masquerade_mark: 1 << 14,
             drops_early: true,
@@ -79,6 +87,14 @@ impl Options {
     fn families(self) -> impl Iterator<Item = Family> + Clone {
         let served = move |family: &Family| self.ipv6 || *family == Family::V4;
         Family::ALL.into_iter().filter(served)
+    }
+
+    fn has(self, feature: Feature) -> bool {
+        !self.missing.contains(feature)
+    }
+
+    fn marks_openings(self) -> bool {
+        self.iptables_behaviour && self.has(Feature::ConnectionMark)
     }
 
     fn table_flags(self) -> u32 {

@@ -119,6 +119,10 @@ impl Target {
         target
             .addresses
             .extend(backends.map(|it| SharedAddress::StickyBackend(it.address)));
+        if ruleset.options.marks_openings() {
+            let port = plan.health_check_port.map(SharedAddress::HealthCheckPort);
+            target.addresses.extend(port);
+        }
         target.addresses.sort_unstable();
         target.addresses.dedup();
         target

@@ -12,6 +12,7 @@ use nix::net::if_::if_nametoindex;
 use super::node_ports::iptables_mode_is_installed;
 use crate::netlink::nft::{Batch, Nftables, Table, TableFamily};
 use crate::netlink::{Header, Socket, Writer};
+use crate::ruleset::LoopbackRouting;
 
 /// Has one empty chain for each [`Switch`] that we turned on, so that a later process knows them
 /// from those that other programs turned on.
@@ -92,6 +93,22 @@ impl Localnet {
             self.restored = true;
         }
         Ok(())
+    }
+
+    pub fn routing(&self) -> LoopbackRouting {
+        let mut links = links().unwrap_or_default();
+        links.retain(|(name, link)| !self.turned_on.contains(link) && is_on(name));
+        let mut opened_by_host = Vec::from_iter(links.into_iter().map(|(name, _)| name));
+        // No host has a reason to set it on loopback itself. We set it on every link, so these are
+        // ours, and the record was flushed while no daemon ran.
+        if opened_by_host.iter().any(|name| name == "lo") {
+            opened_by_host.clear();
+        }
+        opened_by_host.sort_unstable();
+        LoopbackRouting {
+            is_opened_by_us: !self.turned_on.is_empty(),
+            opened_by_host,
+        }
     }
 
     fn turn_on(&mut self) -> anyhow::Result<()> {

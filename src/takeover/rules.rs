@@ -87,8 +87,8 @@ impl Stamp {
 }
 
 /// Open connections go on: conntrack holds their translations, and our own NAT chains keep the
-/// kernel applying them. `opens_firewall` says that we do the work of `KUBE-FORWARD` ourselves.
-pub fn remove(nftables: &mut Nftables, family: Family, opens_firewall: bool) -> anyhow::Result<()> {
+/// kernel applying them. `stands_in` says that we do the work of the chains that stay.
+pub fn remove(nftables: &mut Nftables, family: Family, stands_in: bool) -> anyhow::Result<()> {
     let own = table(family, OWN_TABLE);
     if nftables.has_table(own)? {
         let mut batch = Batch::default();
@@ -104,7 +104,9 @@ pub fn remove(nftables: &mut Nftables, family: Family, opens_firewall: bool) -> 
     if removed > 0 {
         tracing::info!("took over from kube-proxy: removed {removed} {family} iptables chains");
     }
-    warn_of_kept_chains(nftables, family, opens_firewall)?;
+    if !stands_in {
+        warn_of_kept_chains(nftables, family)?;
+    }
     Ok(())
 }
 
@@ -163,11 +165,7 @@ fn is_built_in(chain: &ChainEntry) -> bool {
     chain.drops.is_some()
 }
 
-fn warn_of_kept_chains(
-    nftables: &mut Nftables,
-    family: Family,
-    opens_firewall: bool,
-) -> io::Result<()> {
+fn warn_of_kept_chains(nftables: &mut Nftables, family: Family) -> io::Result<()> {
     let mut holds = |name, chain| {
         let rules = nftables.rules(table(family, name), Some(chain))?;
         io::Result::Ok(!rules.is_empty())
@@ -176,10 +174,11 @@ fn warn_of_kept_chains(
         tracing::warn!(
             "kept kube-proxy's {family} chains KUBE-MARK-MASQ and {POSTROUTING} for other \
              programs, but they vanish at reboot. If the CNI configuration gives portmap \
-             \"externalSetMarkChain\": \"KUBE-MARK-MASQ\", remove that setting"
+             \"externalSetMarkChain\": \"KUBE-MARK-MASQ\", remove that setting, or pass \
+             --proxy-mode=iptables"
         );
     }
-    if !opens_firewall && holds("filter", "KUBE-FORWARD")? {
+    if holds("filter", "KUBE-FORWARD")? {
         tracing::warn!(
             "kept kube-proxy's {family} chain KUBE-FORWARD, but it vanishes at reboot. If the \
              FORWARD policy is DROP, pass --proxy-mode=iptables, or accept Service traffic in \

@@ -6,7 +6,6 @@ use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 
-use super::openings::{Opening, wanted};
 use super::*;
 use crate::model::Protocol;
 use crate::netlink::firewall::ipvs::VirtualServer;
@@ -44,8 +43,8 @@ fn run(command: &str, input: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn keep(wanted: &[Opening]) {
-    for outcome in Openings::new().unwrap().keep(Some(wanted)) {
+fn keep() {
+    for outcome in Openings::new().unwrap().keep(0x4000) {
         outcome.unwrap();
     }
 }
@@ -73,6 +72,11 @@ fn iptables_reads_our_rules_and_their_removal_leaves_its_table_as_it_was() {
 [7:700] -A OUTPUT -g LATER
 [8:800] -A LATER -p tcp -j ACCEPT
 COMMIT
+*nat
+:CNI - [0:0]
+[1:100] -A POSTROUTING -j CNI
+[2:200] -A CNI -o eth0 -j MASQUERADE
+COMMIT
 ";
     let saved = || {
         PROGRAMS.map(|program| {
@@ -90,50 +94,34 @@ COMMIT
     }
     let before = saved();
 
-    let unmarked = [
-        ("0.0.0.0", 30053),
-        ("::", 30053),
-        ("203.0.113.1", 53),
-        ("2001:db8::1", 53),
-    ];
-    let unmarked = unmarked.map(|(address, port)| frontend(address, port));
-    let wanted = wanted(0x4000, unmarked.into(), vec![32000]);
-    keep(&wanted);
+    keep();
     let opened = saved();
     for program in PROGRAMS {
-        let listing = run(&format!("{program} -w -S"), "");
-        let rules = listing
-            .lines()
-            .filter(|it| it.starts_with("-A INPUT") || it.starts_with("-A F"));
-        let rules: Vec<_> = rules
-            .map(|it| it.split(" -m comment").next().unwrap())
-            .collect();
-        let address = if program.starts_with("ip6") {
-            "2001:db8::1"
-        } else {
-            "203.0.113.1"
+        let rules_of = |table: &str| {
+            let listing = run(&format!("{program} -w -t {table} -S"), "");
+            let ours = listing.lines().filter(|it| it.contains("kube-sluice"));
+            let without_comment = |line: &str| {
+                let (matches, rest) = line.split_once(" -m comment").unwrap();
+                format!("{matches}{}", rest.rsplit('"').next().unwrap())
+            };
+            Vec::from_iter(ours.map(without_comment))
         };
-        let from_client = "--ctdir ORIGINAL -m conntrack --ctstate DNAT";
-        assert_eq!(
-            rules[2],
-            "-A INPUT -m conntrack --ctproto 6 --ctorigdstport 32000 --ctdir ORIGINAL"
-        );
-        assert!(rules[3].starts_with("-A INPUT -j REJECT"), "{listing}");
-        let forward = [
-            "-i bad0 -j DROP",
-            "-m conntrack --ctstate RELATED,ESTABLISHED",
-            "-m conntrack --ctstate DNAT --ctstatus CONFIRMED",
-            "-m mark --mark 0x4000/0x4000 -m conntrack --ctstate DNAT",
-            &format!("-m conntrack --ctproto 17 --ctorigdstport 30053 {from_client}"),
-            &format!(
-                "-m conntrack --ctproto 17 --ctorigdst {address} --ctorigdstport 53 {from_client}"
-            ),
+        let masqueraded = "-m mark --mark 0x4000/0x4000 -m conntrack --ctstate DNAT -j ACCEPT";
+        let marked = "-m connmark --mark 0x4000/0xff00";
+        let filter = [
+            format!("-A INPUT -m mark --mark 0x4000/0x4000 {marked} -j ACCEPT"),
+            format!("-A INPUT {marked} -m conntrack --ctstatus CONFIRMED -j ACCEPT"),
+            "-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT".into(),
+            "-A FORWARD -m conntrack --ctstate DNAT --ctstatus CONFIRMED -j ACCEPT".into(),
+            format!("-A FORWARD {masqueraded}"),
+            format!("-A FORWARD {marked} -m conntrack --ctstate DNAT -j ACCEPT"),
         ];
-        assert_eq!(
-            rules[4..],
-            forward.map(|it| format!("-A FORWARD {it}")),
-            "{program}"
-        );
+        assert_eq!(rules_of("filter"), filter, "{program}");
+        let nat = [
+            format!("-A POSTROUTING {masqueraded}"),
+            "-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000".into(),
+        ];
+        assert_eq!(rules_of("nat"), nat, "{program}");
     }
 
     // A firewall's reload saves and restores the table, and we still know our rules afterwards.
@@ -143,7 +131,7 @@ COMMIT
             &(rules.join("\n") + "\n"),
         );
     }
-    keep(&wanted);
+    keep();
     assert_eq!(saved(), opened);
 
     cleanup().unwrap();
@@ -151,26 +139,82 @@ COMMIT
 }
 
 #[test]
-fn a_chain_that_accepts_by_default_is_not_written_to() {
+fn no_filter_chain_is_made_and_cleanup_leaves_no_table() {
     enter_new_namespace();
-    let wanted = wanted(0x4000, Vec::new(), vec![32000]);
-    keep(&wanted);
-    assert_eq!(run("nft list ruleset", ""), "");
+    keep();
+    assert_eq!(run("nft list tables", ""), "table ip nat\ntable ip6 nat\n");
     assert_eq!(run("cat /proc/self/net/ip_tables_names", ""), "");
+    cleanup().unwrap();
+    assert_eq!(run("nft list ruleset", ""), "");
+}
 
-    for program in PROGRAMS {
-        let count_ours = || {
-            keep(&wanted);
-            run(&format!("{program} -w -S"), "")
-                .matches("kube-sluice")
-                .count()
+/// Each case is a firewall, in which `OURS` stands where our rules belong.
+#[test]
+fn our_rules_follow_each_deliberate_refusal_and_precede_each_catch_all() {
+    let cases = [
+        "FORWARD -i bad0 -j DROP; FORWARD OURS",
+        "FORWARD -j LOG; FORWARD OURS; FORWARD -j DROP",
+        "FORWARD OURS; FORWARD -m state --state NEW -j DROP",
+        "FORWARD OURS; FORWARD -m conntrack ! --ctstate ESTABLISHED -j REJECT",
+        "FORWARD -m conntrack --ctstate INVALID -j DROP; FORWARD OURS",
+        "FORWARD -m conntrack ! --ctstate DNAT -j DROP; FORWARD OURS",
+        "FORWARD OURS; FORWARD -p tcp -j REJECT --reject-with tcp-reset; FORWARD -j REJECT",
+        "FORWARD OURS; FORWARD -p tcp --syn -j DROP",
+        "FORWARD -p tcp ! --syn -j DROP; FORWARD ! -p tcp -j DROP; FORWARD OURS",
+        "FORWARD -p udp --dport 53 -j DROP; FORWARD -p tcp --sport 1:9 -j DROP; FORWARD OURS",
+        "FORWARD OURS; FORWARD -j ONE; ONE -j TWO; TWO -j LOG; TWO -j REJECT",
+        "FORWARD -j ONE; FORWARD OURS; ONE -i bad0 -j DROP; ONE OURS; ONE -j REJECT",
+        // A NetworkPolicy, and a list of the only sources that may pass.
+        "FORWARD -o cali+ -j ONE; FORWARD OURS; ONE -j DROP",
+        "FORWARD -j ONE; FORWARD OURS; ONE -i good0 -j RETURN; ONE -j DROP",
+    ];
+    for (program, case) in PROGRAMS
+        .into_iter()
+        .flat_map(|it| cases.map(|case| (it, case)))
+    {
+        enter_new_namespace();
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            case.split("; ").partition(|it| it.ends_with("OURS"));
+        let load = |rules: &[&str]| {
+            let rules = String::from_iter(rules.iter().map(|it| format!("-A {it}\n")));
+            run(
+                &format!("{program}-restore -w -n"),
+                &format!("*filter\n{rules}COMMIT\n"),
+            );
         };
-        run(&format!("{program} -w -A FORWARD -p tcp -j DROP"), "");
-        assert_eq!(count_ours(), 0);
-        run(&format!("{program} -w -P FORWARD DROP"), "");
-        assert_eq!(count_ours(), 3);
-        run(&format!("{program} -w -P FORWARD ACCEPT"), "");
-        assert_eq!(count_ours(), 0);
+        run(
+            &format!("{program}-restore -w"),
+            "*filter\n:FORWARD ACCEPT\n:ONE -\n:TWO -\nCOMMIT\n",
+        );
+        load(&theirs);
+        keep();
+        let listing = run(&format!("{program} -w -S"), "");
+        let rules = listing
+            .lines()
+            .filter(|it| it.starts_with("-A") && !it.starts_with("-A INPUT"));
+        let mut are_ours = Vec::from_iter(rules.map(|it| it.contains("kube-sluice")));
+        assert_eq!(
+            are_ours.iter().filter(|it| **it).count(),
+            4 * ours.len(),
+            "{listing}"
+        );
+        let expected = case.split("; ").flat_map(|it| match it.ends_with("OURS") {
+            true => vec![true; 4],
+            false => vec![false],
+        });
+        assert_eq!(are_ours, Vec::from_iter(expected), "{program}: {listing}");
+
+        // A refusal that is appended later is deliberate too, unless nothing reaches it.
+        load(&["FORWARD -i bad1 -j DROP"]);
+        keep();
+        let listing = run(&format!("{program} -w -S FORWARD"), "");
+        are_ours = Vec::from_iter(listing.lines().map(|it| it.contains("kube-sluice")));
+        let has_catch_all = !case.ends_with("FORWARD OURS") && !case.contains("OURS; ONE");
+        assert_eq!(
+            are_ours.last(),
+            Some(&!has_catch_all),
+            "{program}: {listing}"
+        );
     }
 }
 

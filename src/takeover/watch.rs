@@ -34,14 +34,14 @@ pub struct Watch {
     judge: Judge,
     marked: bool,
     running: bool,
-    opens_firewall: bool,
+    iptables_behaviour: bool,
     legacy_rules: bool,
     legacy_look_due: Instant,
     ipvs: ipvs::Removal,
 }
 
 impl Watch {
-    pub fn new(observer: Arc<Observer>, opens_firewall: bool) -> io::Result<Self> {
+    pub fn new(observer: Arc<Observer>, iptables_behaviour: bool) -> io::Result<Self> {
         let mut nftables = Nftables::open()?;
         let marked = nftables.has_table(MARKER_TABLE)?;
         Ok(Self {
@@ -50,7 +50,7 @@ impl Watch {
             judge: Judge::new(marked),
             marked,
             running: false,
-            opens_firewall,
+            iptables_behaviour,
             legacy_rules: false,
             legacy_look_due: Instant::now(),
             ipvs: ipvs::Removal::default(),
@@ -98,7 +98,7 @@ impl Watch {
 
     fn remove_rules(&mut self) -> anyhow::Result<()> {
         let outcomes = Family::ALL.map(|family| {
-            rules::remove(&mut self.nftables, family, self.opens_firewall)
+            rules::remove(&mut self.nftables, family, self.iptables_behaviour)
                 .inspect_err(|_| self.observer.takeover_failed(family))
                 .with_context(|| format!("removing its {family} rules"))
         });

@@ -101,10 +101,11 @@ fn each_interfaces_kind_of_early_drop_is_named() {
     let doctor = |kind: &str| doctor(lab.node(), &files).arg(format!("--early-drop={kind}"));
     Diagnosis::of(&doctor("nftables")).expect("ingress-hook", "ok", &["eth0: nftables"]);
     Diagnosis::of(&doctor("xdp")).expect("ingress-hook", "ok", &["eth0: xdp"]);
-    let without_bpf = ["setpriv", "--bounding-set=-bpf,-sys_admin"];
-    let fallback = ["eth0: nftables", "CAP_BPF"];
-    Diagnosis::of(&doctor("xdp").under(&without_bpf)).expect("ingress-hook", "warning", &fallback);
-    Diagnosis::of(&doctor("auto").under(&without_bpf)).expect("ingress-hook", "ok", &fallback[..1]);
+    Diagnosis::of(&doctor("tc")).expect("ingress-hook", "ok", &["eth0: tc"]);
+    for kind in ["xdp", "auto"] {
+        let fallback = ["eth0: nftables", "CAP_BPF"];
+        Diagnosis::of(&doctor(kind).lacking("bpf")).expect("ingress-hook", "warning", &fallback);
+    }
 }
 
 #[test]
@@ -173,8 +174,7 @@ fn each_fault_of_a_node_is_named_with_its_remedy() {
 #[test]
 fn without_the_capability_it_says_so_and_checks_what_it_can() {
     let (lab, files) = (Lab::new(), Manifests::new());
-    let unprivileged = ["setpriv", "--bounding-set=-net_admin"];
-    let diagnosis = Diagnosis::of(&doctor(lab.node(), &files).under(&unprivileged));
+    let diagnosis = Diagnosis::of(&doctor(lab.node(), &files).lacking("net_admin"));
     assert_eq!(diagnosis.exit_code, Some(1));
     diagnosis.expect("capabilities", "failed", &["NET_ADMIN"]);
     diagnosis.expect("nftables", "skipped", &[]);

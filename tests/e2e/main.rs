@@ -3,6 +3,7 @@
 mod admission;
 mod api;
 mod balancing;
+mod chart;
 mod check;
 mod churn;
 mod config;
@@ -17,8 +18,10 @@ mod feed;
 mod field;
 mod health;
 mod ingress;
+mod kernels;
 mod manifests;
 mod metrics;
+mod neighbours;
 mod offload;
 mod pages;
 mod policies;

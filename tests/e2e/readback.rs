@@ -163,7 +163,7 @@ fn the_nftables_crate_reads_our_chains() {
     tables.retain(|table| table.contains("-v2"));
     assert_eq!(tables, ["INet kube-sluice-v2"]);
     dnat_priorities.sort_unstable();
-    assert_eq!(dnat_priorities, [-101, -101, 98, 110, 110]);
+    assert_eq!(dnat_priorities, [-199, -101, -101, 110, 110]);
 }
 
 /// Debian 11's. Version 1.0.2 aborts for the same reason, a bare integer in a concatenated key.

@@ -16,7 +16,7 @@ pub fn run(options: &Options, workload: Workload, results: &mut Results) {
     let stages = Vec::from_iter(contestants.map(|&it| (it, Stage::new(workload, Medium::Api))));
     let (mut labs, mut started) = (Vec::new(), Vec::new());
     for (contestant, stage) in &stages {
-        let launch = stage.launch_as_shipped(*contestant);
+        let launch = stage.launch(*contestant);
         let mut proxy =
             Running::spawn_with(stage, *contestant, &launch, options.limit(*contestant));
         if proxy.wait_until_serving().is_some() {

@@ -14,14 +14,25 @@ use crate::figures::{Figure, Measure, Results, median};
 use crate::stage::{Medium, Stage};
 use crate::workload::Workload;
 
-const ROUNDS: usize = 801;
-const TRANSFER_ROUNDS: usize = 301;
+/// Without the kernel's BTF, BPF cannot ask conntrack.
+const WITHOUT_BTF: [&str; 4] = [
+    "sh",
+    "-c",
+    r#"mount -t tmpfs none /sys/kernel/btf && exec "$@""#,
+    "sh",
+];
 
 /// How kube-sluice is set up. kube-proxy has the same Services each time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Setup {
-    /// No flags, so BPF at tcx
+    /// No flags, so BPF at tcx if the kernel has that
     Default,
+    /// --early-drop=tc
+    Tc,
+    /// BPF that cannot ask conntrack, as where that is a module
+    SynsOnly,
+    /// Started with CAP_SYS_ADMIN, so that BPF can ask a conntrack module
+    BpfConntrack,
     /// --early-drop=nftables
     Nftables,
     /// --early-drop=xdp
@@ -39,11 +50,14 @@ pub enum Setup {
 impl Setup {
     fn describe(self, services: u32) -> String {
         let detail = match self {
-            Self::Default => "tcx".into(),
+            Self::Default => "the default early drop".into(),
+            Self::Tc => "a classic tc filter".into(),
+            Self::SynsOnly => "BPF that cannot ask conntrack".into(),
+            Self::BpfConntrack => "started with CAP_SYS_ADMIN".into(),
             Self::Nftables => "the nftables hook".into(),
             Self::Xdp => "XDP in the veth driver".into(),
             Self::NoEarlyDrop => "no early drop".into(),
-            Self::IptablesMode => "tcx, with iptables mode's behaviour".into(),
+            Self::IptablesMode => "iptables mode's behaviour".into(),
             Self::Policy => format!("{services} load balancers, and a feed of {FEED_ENTRIES}"),
             Self::Metrics => format!("{services} Services with --service-metrics"),
         };
@@ -62,19 +76,22 @@ impl Setup {
     }
 
     fn start(self, stage: &Stage, limit: Duration) -> Running<'_> {
-        let (args, kind): (&[&str], _) = match self {
-            Self::Nftables => (&["--early-drop=nftables"], "nftables"),
-            Self::Xdp => (&["--early-drop=xdp"], "xdp-driver"),
-            Self::NoEarlyDrop => (&["--ingress-interfaces=none"], "none"),
-            Self::IptablesMode => (&["--proxy-mode=iptables"], "tcx"),
-            Self::Metrics => (&["--service-metrics"], "tcx"),
-            _ => (&[], "tcx"),
+        let launch = stage.launch(Contestant::Sluice);
+        // Each kind is the start of what the log calls it, so `tc` covers `tcx`.
+        let (launch, kind) = match self {
+            Self::Default | Self::Policy => (launch, "tc"),
+            Self::Tc => (launch.arg("--early-drop=tc"), "tc"),
+            Self::SynsOnly => (launch.under(&WITHOUT_BTF), "tc"),
+            Self::BpfConntrack => (launch.with_sys_admin(), "tc"),
+            Self::Nftables => (launch.arg("--early-drop=nftables"), "nftables"),
+            Self::Xdp => (launch.arg("--early-drop=xdp"), "xdp-driver"),
+            Self::NoEarlyDrop => (launch.arg("--ingress-interfaces=none"), "none"),
+            Self::IptablesMode => (launch.arg("--proxy-mode=iptables"), "tc"),
+            Self::Metrics => (launch.arg("--service-metrics"), "tc"),
         };
-        let launch = stage.launch_as_shipped(Contestant::Sluice);
-        let launch = launch.args(args.iter().copied());
         let proxy = Running::spawn_with(stage, Contestant::Sluice, &launch, limit).serving();
         if self != Self::NoEarlyDrop {
-            proxy.daemon.wait_for_log(&format!("kind=\"{kind}\""));
+            proxy.daemon.wait_for_log(&format!("kind=\"{kind}"));
         }
         proxy
     }
@@ -121,6 +138,7 @@ pub fn run(options: &Options, results: &mut Results) {
         let mut heat = Heat {
             workload: setup.describe(services),
             contestants: [&[Contestant::Sluice], &rivals[..]].concat(),
+            rounds: options.rounds,
             lanes,
             results,
         };
@@ -136,6 +154,7 @@ pub fn run(options: &Options, results: &mut Results) {
 struct Heat<'a> {
     workload: String,
     contestants: Vec<Contestant>,
+    rounds: usize,
     /// The floor's, and then each contestant's.
     lanes: Vec<Lane<'a>>,
     results: &'a mut Results,
@@ -162,7 +181,9 @@ impl Heat<'_> {
 
     fn throughput(&mut self) {
         let mut transfers = Vec::from_iter(self.lanes.iter().map(Lane::open_transfer));
-        let samples = take_turns(transfers.len(), TRANSFER_ROUNDS, |it| transfers[it].rate());
+        let samples = take_turns(transfers.len(), self.rounds * 3 / 8 + 1, |it| {
+            transfers[it].rate()
+        });
         let floor = median(samples[0].clone());
         let rate = |ours: &Vec<f64>| floor * paired(ours, &samples[0], |ours, floor| ours / floor);
         self.record(
@@ -205,8 +226,10 @@ impl Heat<'_> {
 
     fn send(&mut self, traffic: Traffic) -> Vec<Vec<f64>> {
         self.lanes.iter_mut().for_each(|lane| lane.prepare(traffic));
-        let samples = take_turns(self.lanes.len(), ROUNDS, |it| self.lanes[it].send_batch());
-        let batches = if traffic.is_denied() { 0 } else { ROUNDS };
+        let samples = take_turns(self.lanes.len(), self.rounds, |it| {
+            self.lanes[it].send_batch()
+        });
+        let batches = if traffic.is_denied() { 0 } else { self.rounds };
         (self.lanes.iter()).for_each(|lane| lane.assert_arrivals(batches));
         samples
     }

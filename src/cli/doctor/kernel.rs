@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use nix::sys::utsname::uname;
 
 use super::Finding;
-use crate::dataplane::early::{self, EarlyKind, EarlySettings, HardwareOffload, can_offload};
+use crate::dataplane::early::{self, EarlySettings, HardwareOffload, can_offload};
 use crate::host::{Host, Link};
 use crate::netlink::conntrack::Conntrack;
-use crate::netlink::nft::{BaseChain, Batch, Hook, Nftables, Table, TableFamily};
+use crate::netlink::nft::Nftables;
 use crate::observe::EarlyDropKind;
 
 const OLDEST: [u32; 2] = [5, 13];
@@ -42,9 +42,22 @@ pub fn capability() -> Finding {
 }
 
 pub fn nftables(ipv6: bool) -> Finding {
-    match crate::dataplane::probe(ipv6) {
-        Ok(()) => Finding::ok("the kernel accepts every kind of rule that the daemon writes"),
-        Err(error) => Finding::failed("the kernel refuses the daemon's rules", error.to_string()),
+    let missing = match crate::dataplane::probe(ipv6) {
+        Ok(missing) => Vec::from_iter(missing.iter()),
+        Err(error) => {
+            return Finding::failed("the kernel refuses the daemon's rules", error.to_string());
+        }
+    };
+    if missing.is_empty() {
+        return Finding::ok("the kernel accepts every kind of rule that the daemon writes");
+    }
+    let message = Vec::from_iter(missing.iter().map(|it| it.describe_absence())).join("; ");
+    match missing.iter().any(|it| it.is_missed()) {
+        true => Finding::warning(
+            message,
+            "install the kernel's other modules, or use a kernel that has these",
+        ),
+        false => Finding::ok(message),
     }
 }
 
@@ -71,31 +84,24 @@ pub fn conntrack() -> Finding {
 }
 
 pub fn early_drop(settings: &EarlySettings, host: &Host, node_addresses: &[IpAddr]) -> Finding {
-    let mut forecast = early::forecast(settings, host, node_addresses);
+    let forecast = early::forecast(settings, host, node_addresses);
     if forecast.links.is_empty() {
         return Finding::skipped("no interface is selected; ranges are enforced before DNAT");
-    }
-    for (link, kind) in &mut forecast.links {
-        if *kind == EarlyDropKind::Nftables && !can_hook(link) {
-            *kind = EarlyDropKind::None;
-            let remedy =
-                "use a kernel with CONFIG_NETFILTER_INGRESS, or pass --ingress-interfaces=none";
-            forecast.reason = Some(remedy.into());
-        }
     }
     let named = (forecast.links.iter())
         .map(|(link, kind)| format!("{}: {}", link.name.escape_debug(), kind.name()));
     let mut message = Vec::from_iter(named).join(", ");
-    let has_bare_link = (forecast.links.iter()).any(|(_, kind)| *kind == EarlyDropKind::None);
-    if has_bare_link {
-        message += "; ranges still hold, but are enforced later";
-    } else if !forecast.asks_conntrack && !settings.stateless {
-        message += "; only SYNs are dropped on arrival";
+    let is_in_nftables = |(_, kind): &(_, EarlyDropKind)| *kind == EarlyDropKind::Nftables;
+    match forecast.syns_only {
+        _ if settings.stateless => {}
+        Some(reason) => message += &format!("; only SYNs are dropped on arrival: {reason}"),
+        None if forecast.links.iter().any(is_in_nftables) => {
+            message += "; nftables drops only SYNs on arrival";
+        }
+        None => {}
     }
-    let insisted = matches!(settings.kind, EarlyKind::Tcx | EarlyKind::Xdp);
-    match forecast.reason {
-        Some(reason) if has_bare_link || insisted => Finding::warning(message, reason),
-        Some(reason) => Finding::ok(format!("{message}; {reason}")),
+    match forecast.failure {
+        Some(reason) => Finding::warning(message, reason),
         None => Finding::ok(message),
     }
 }
@@ -118,15 +124,6 @@ pub fn offload(links: &[&Link], wanted: HardwareOffload) -> Finding {
         HardwareOffload::Auto => Finding::warning(message, remedy),
         HardwareOffload::Require => Finding::failed(message, remedy),
     }
-}
-
-fn can_hook(link: &Link) -> bool {
-    let (family, name) = (TableFamily::Inet, "kube-sluice-doctor");
-    let chain = BaseChain::filter(Hook::Ingress(&link.name), 0);
-    let (table, mut batch) = (Table { family, name }, Batch::default());
-    batch.add_table(table);
-    batch.add_base_chain(table, "probe", chain);
-    Nftables::open().is_ok_and(|mut it| it.check(batch).is_ok())
 }
 
 /// Those that pass the test, if any do.

@@ -6,8 +6,7 @@ use super::Finding;
 use crate::config::Config;
 use crate::host::{Host, LinkRole, node_warnings, sysctl};
 use crate::model::Family;
-use crate::netlink::Socket;
-use crate::netlink::firewall::{FilterChain, Iptables, dropping_nftables_forward_chains};
+use crate::netlink::firewall::dropping_nftables_forward_chains;
 use crate::netlink::nft::Nftables;
 use crate::policy::{Cluster, NodeRules};
 use crate::takeover::{self, LostNodePorts, Unremovable};
@@ -89,14 +88,9 @@ pub fn forward_policy(rules: &NodeRules) -> Finding {
 
 /// Those of nftables, and those of iptables.
 fn dropping_forward_chains() -> io::Result<(Vec<String>, Vec<String>)> {
-    let mut socket = Socket::open()?;
-    let mut in_iptables = Vec::new();
-    for iptables in Iptables::all() {
-        if (iptables.list(&mut socket, FilterChain::Forward)?).refuses_by_default() {
-            in_iptables.push(format!("{iptables} FORWARD"));
-        }
-    }
-    Ok((dropping_nftables_forward_chains()?, in_iptables))
+    let in_iptables = takeover::forward_chains_that_refuse()?;
+    let in_iptables = in_iptables.iter().map(|it| format!("{it} FORWARD"));
+    Ok((dropping_nftables_forward_chains()?, in_iptables.collect()))
 }
 
 pub fn networks(cluster: &Cluster) -> Finding {

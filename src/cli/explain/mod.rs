@@ -167,11 +167,6 @@ impl Args {
         config: &Config,
         client: &Whereabouts,
     ) -> anyhow::Result<Option<Answer>> {
-        let host = if self.interface.is_some() {
-            Some(this_host().await?)
-        } else {
-            None
-        };
         // A node often has no kubeconfig.
         let needs_namespace = self.namespace.is_none() && self.to.lacks_namespace();
         let api = if needs_namespace {
@@ -184,7 +179,7 @@ impl Args {
             .map_or("default", |api| api.default_namespace());
         let request = Request {
             on_node: true,
-            ..self.request(client, namespace, host.as_ref())
+            ..self.request(client, namespace)
         };
         match Daemon::new(self.address).explain::<Answer>(&request).await {
             Ok(answer) => Ok(Some(Answer {
@@ -220,7 +215,10 @@ impl Args {
                 .collect(),
         };
         own_addresses.extend(&self.local_address);
-        let request = self.request(client, &namespace, host.as_ref());
+        let mut request = self.request(client, &namespace);
+        if let Some((host, link)) = host.as_ref().zip(self.interface.as_deref()) {
+            request.from_outside |= host.faces_outside(link, &cluster.node_rules());
+        }
         let plan_of = |id: &_| Some(Arc::new(cluster.plan(id)));
         explain(
             &cluster,
@@ -232,19 +230,12 @@ impl Args {
         .map_err(anyhow::Error::msg)
     }
 
-    fn request(
-        &self,
-        client: &Whereabouts,
-        context_namespace: &str,
-        host: Option<&Host>,
-    ) -> Request {
-        let mut outside = host.into_iter().flat_map(Host::outside_links);
+    fn request(&self, client: &Whereabouts, context_namespace: &str) -> Request {
         Request {
             from: client.ranges.clone(),
             source_port: self.source_port,
             interface: self.interface.clone(),
-            from_outside: self.from_outside
-                || outside.any(|link| self.interface.as_deref() == Some(&link.name)),
+            from_outside: self.from_outside,
             to: self.to.clone(),
             via: self.via,
             namespace: self

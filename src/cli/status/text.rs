@@ -68,6 +68,15 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         };
         writeln!(out, "Table format {}, {ownership}", tables.format)?;
     }
+    if !report.missing_kernel_features.is_empty() {
+        let names = report.missing_kernel_features.join(", ");
+        writeln!(out, "The kernel lacks {}", names.escape_debug())?;
+    }
+    match report.early_drop_asks_conntrack {
+        Some(true) => writeln!(out, "BPF asks conntrack, and drops denied TCP and UDP")?,
+        Some(false) => writeln!(out, "BPF cannot ask conntrack whether a packet is a reply")?,
+        None => {}
+    }
     if let Some(digest) = &report.policy_digest {
         writeln!(out, "Policy digest {digest}")?;
     }

@@ -81,6 +81,7 @@ fn flow(protocol: Protocol, dialled: &str, server: &str) -> Flow {
         answered: false,
         closed: false,
         zone: None,
+        has_reply_zone: false,
         id: 0,
     }
 }

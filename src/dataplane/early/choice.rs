@@ -2,122 +2,93 @@
 
 use std::net::IpAddr;
 
-use aya::util::KernelVersion;
-
-use super::bpf::{Hook, LoadError, Program};
+use super::bpf::{Hook, KERNEL_FUNCTIONS, Program, has_connection_in_another_zone};
 use super::{EarlyKind, EarlySettings};
-use crate::host::{Host, Link};
+use crate::dataplane::bpf::{ConntrackModule, LoadError};
+use crate::host::{self, Host, Link};
 use crate::observe::EarlyDropKind;
 
-const UNSAFE_HOOK: &str = "this kernel may have CVE-2024-26808, so the nftables ingress hook is \
-                           not used either; update it, or pass --early-drop=nftables if it has \
-                           the fix";
-
-#[derive(Debug, Clone, Copy)]
-pub struct Choice {
-    /// Where BPF is tried first.
-    pub bpf: Option<Hook>,
-    /// Whether a link without BPF gets the nftables ingress hook.
-    pub nftables: bool,
+/// Where BPF is tried on the link. Without BPF, a link gets the nftables hook.
+///
+/// The program reads Ethernet frames only. And `br_netfilter`, which can be turned on at any
+/// moment, translates a frame before the bridge itself receives it.
+pub fn bpf_hook(kind: EarlyKind, link: &Link) -> Option<Hook> {
+    if link.hardware_address.is_none() || link.on_bridge {
+        return None;
+    }
+    match kind {
+        EarlyKind::Auto | EarlyKind::Tcx => Some(Hook::Tcx),
+        EarlyKind::Tc => Some(Hook::Tc),
+        EarlyKind::Xdp => Some(Hook::Xdp),
+        EarlyKind::Nftables => None,
+    }
 }
 
-impl Choice {
-    pub fn new(kind: EarlyKind) -> Self {
-        Self {
-            bpf: match kind {
-                EarlyKind::Auto | EarlyKind::Tcx => Some(Hook::Tcx),
-                EarlyKind::Xdp => Some(Hook::Xdp),
-                EarlyKind::Nftables => None,
-            },
-            nftables: kind == EarlyKind::Nftables
-                || KernelVersion::current().is_ok_and(survives_removal_of_hooked_device),
+pub fn explain(error: &LoadError) -> String {
+    format!("no early drop in BPF: {error}; nftables does that job, at a higher cost")
+}
+
+/// Why BPF drops SYNs alone: it cannot tell any other packet from a reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum SynsOnly {
+    #[error(
+        "conntrack is a module, which BPF can ask only if the daemon starts with CAP_SYS_ADMIN \
+         (the chart's bpfConntrack)"
+    )]
+    Module,
+    #[error("this kernel does not let BPF ask conntrack")]
+    Kernel,
+    #[error("the node uses conntrack zones")]
+    Zones,
+}
+
+impl SynsOnly {
+    /// For a program that cannot ask conntrack.
+    pub fn of_this_kernel() -> Self {
+        match ConntrackModule::has_function(KERNEL_FUNCTIONS[0]) {
+            true => Self::Module,
+            false => Self::Kernel,
         }
     }
-
-    /// The program reads Ethernet frames only.
-    pub fn bpf_for(self, link: &Link) -> Option<Hook> {
-        self.bpf.filter(|_| link.hardware_address.is_some())
-    }
-
-    /// Says why there is no BPF, and what there is instead.
-    pub fn explain(self, error: &LoadError) -> String {
-        let instead = match self.nftables {
-            true => "the nftables ingress hook is used instead",
-            false => UNSAFE_HOOK,
-        };
-        format!("no early drop in BPF: {error}; {instead}")
-    }
-}
-
-/// CVE-2024-26808: other kernels keep using a device that is removed under an `inet` ingress
-/// chain.
-fn survives_removal_of_hooked_device(kernel: KernelVersion) -> bool {
-    let fixed_in_series = |(major, minor, patch)| {
-        (KernelVersion::new(major, minor, patch)..KernelVersion::new(major, minor + 1, 0))
-            .contains(&kernel)
-    };
-    let backports = [(5, 10, 210), (5, 15, 149), (6, 1, 76), (6, 6, 15)];
-    kernel >= KernelVersion::new(6, 7, 3) || backports.into_iter().any(fixed_in_series)
 }
 
 /// What the daemon would do once a Service is guarded.
 #[derive(Debug)]
 pub struct Forecast {
     pub links: Vec<(Link, EarlyDropKind)>,
-    /// Why a link gets less than was asked for, with the remedy.
-    pub reason: Option<String>,
-    /// BPF can ask conntrack, and so drops more than SYNs.
-    pub asks_conntrack: bool,
+    /// Why links that should have BPF get nftables, with the remedy.
+    pub failure: Option<String>,
+    pub syns_only: Option<SynsOnly>,
 }
 
-/// Loads the program, but attaches nothing. So it cannot tell whether a driver has XDP of its
-/// own, and forecasts the generic kind.
+/// Loads the program with the capabilities that the daemon is shipped with, but attaches nothing.
+/// So it cannot tell whether a driver has XDP of its own, and forecasts the generic kind.
 pub fn forecast(settings: &EarlySettings, host: &Host, node_addresses: &[IpAddr]) -> Forecast {
-    let choice = Choice::new(settings.kind);
     let links = host.ingress_links(&settings.interfaces, node_addresses);
-    let wanted = links.iter().find_map(|link| choice.bpf_for(link));
-    let (program, reason) = match wanted.map(Program::load).transpose() {
+    let wanted = links.iter().find_map(|it| bpf_hook(settings.kind, it));
+    let load = |hook| {
+        let loaded = host::with_shipped_capabilities(|| Program::load(hook, None));
+        loaded.map_err(anyhow::Error::from)?
+    };
+    let (program, failure) = match wanted.map(load).transpose() {
         Ok(program) => (program, None),
-        Err(error) => (None, Some(choice.explain(&error))),
+        Err(error) => (None, Some(explain(&error))),
     };
-    let kind = |link: &Link| match choice.bpf_for(link).filter(|_| program.is_some()) {
-        Some(Hook::Tcx) => EarlyDropKind::Tcx,
-        Some(Hook::Xdp) => EarlyDropKind::XdpGeneric,
-        None if choice.nftables => EarlyDropKind::Nftables,
-        None => EarlyDropKind::None,
+    let kind = |link: &Link| match bpf_hook(settings.kind, link).and(program.as_ref()) {
+        Some(program) => match program.hook() {
+            Hook::Tcx => EarlyDropKind::Tcx,
+            Hook::Tc => EarlyDropKind::Tc,
+            Hook::Xdp => EarlyDropKind::XdpGeneric,
+        },
+        None => EarlyDropKind::Nftables,
     };
-    let links = Vec::from_iter(links.into_iter().map(|link| (link.clone(), kind(link))));
-    let has_bare_link = links.iter().any(|(_, kind)| *kind == EarlyDropKind::None);
-    let not_ethernet = || format!("BPF reads only Ethernet frames, and {UNSAFE_HOOK}");
+    let syns_only = |program: &Program| match program.can_ask_conntrack() {
+        true => (has_connection_in_another_zone().ok()?).then_some(SynsOnly::Zones),
+        false => Some(SynsOnly::of_this_kernel()),
+    };
     Forecast {
-        links,
-        reason: reason.or_else(|| has_bare_link.then(not_ethernet)),
-        asks_conntrack: program.is_some_and(|it| it.asks_conntrack()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_nftables_hook_needs_a_kernel_with_the_fix() {
-        let is_fixed = |(major, minor, patch)| {
-            survives_removal_of_hooked_device(KernelVersion::new(major, minor, patch))
-        };
-        for (major, minor, patch) in [
-            (5, 10, 210),
-            (5, 15, 149),
-            (6, 1, 76),
-            (6, 6, 15),
-            (6, 7, 3),
-        ] {
-            assert!(is_fixed((major, minor, patch)));
-            assert!(!is_fixed((major, minor, patch - 1)));
-        }
-        let never_fixed = [(5, 11, 22), (5, 14, 0), (5, 19, 17), (6, 2, 0), (6, 5, 13)];
-        assert!(!never_fixed.into_iter().any(is_fixed));
-        let later = [(5, 10, 300), (6, 1, 195), (6, 8, 0), (7, 0, 0)];
-        assert!(later.into_iter().all(is_fixed));
+        links: Vec::from_iter(links.into_iter().map(|link| (link.clone(), kind(link)))),
+        failure,
+        syns_only: program.as_ref().and_then(syns_only),
     }
 }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::bpf::{Attachment, Hook, Program};
 use super::retry::Retry;
+use crate::dataplane::bpf::TcFilter;
 use crate::host::Link;
 use crate::observe::EarlyDropKind;
 
@@ -55,8 +56,14 @@ impl Interface {
         hook.into_iter().chain(self.bpf_retry.at()).min()
     }
 
-    pub fn keep_bpf(&mut self, program: &mut Program, now: Instant) {
+    /// When to see whether a classic filter has been lost.
+    pub fn next_look(&self, now: Instant) -> Option<Instant> {
+        (self.kind() == EarlyDropKind::Tc).then(|| now + TcFilter::LOOK_PERIOD)
+    }
+
+    pub fn keep_bpf(&mut self, program: &Program, now: Instant) {
         let interface = &self.link.name;
+        self.bpf.take_if(|attachment| attachment.is_lost());
         if let Some(attachment) = &mut self.bpf {
             return attachment.follow(&self.link);
         }
@@ -96,7 +103,7 @@ impl Interface {
     }
 
     pub fn note_refusal(&mut self, error: String) {
-        if self.wants_hook() {
+        if matches!(self.nftables, IngressHook::Requested(_)) {
             self.nftables = IngressHook::Requested(Some(error));
         }
     }
@@ -119,8 +126,7 @@ impl Interface {
             tracing::warn!(
                 ?interface,
                 error,
-                "cannot drop denied packets at ingress (is CONFIG_NETFILTER_INGRESS set?); \
-                 source ranges still hold, before DNAT"
+                "cannot drop denied packets at ingress; source ranges still hold, before DNAT"
             );
         }
         self.nftables = IngressHook::Absent;

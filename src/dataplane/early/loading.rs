@@ -3,20 +3,19 @@
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::bpf::{Hook, LoadError, Program};
+use super::bpf::{Hook, Program};
 use super::retry::Retry;
+use crate::dataplane::bpf::{ConntrackModule, LoadError};
 
-const POLL_PERIOD: Duration = Duration::from_millis(20);
+pub const POLL_PERIOD: Duration = Duration::from_millis(20);
 
-#[derive(Default)]
 pub struct Loader {
+    module: Option<ConntrackModule>,
     stage: Stage,
     retry: Retry,
 }
 
-#[derive(Default)]
 enum Stage {
-    #[default]
     Idle,
     Loading(JoinHandle<Result<Program, LoadError>>),
     /// It has loaded, or never will.
@@ -24,12 +23,21 @@ enum Stage {
 }
 
 impl Loader {
+    pub fn new(module: Option<ConntrackModule>) -> Self {
+        Self {
+            module,
+            stage: Stage::Idle,
+            retry: Retry::default(),
+        }
+    }
+
     pub fn start(&mut self, hook: Hook, now: Instant) {
         if !matches!(self.stage, Stage::Idle) || !self.retry.is_due(now) {
             return;
         }
         let thread = std::thread::Builder::new().name("bpf-load".into());
-        match thread.spawn(move || Program::load(hook)) {
+        let module = self.module.clone();
+        match thread.spawn(move || Program::load(hook, module.as_ref())) {
             Ok(thread) => self.stage = Stage::Loading(thread),
             Err(_) => _ = self.retry.failed(now),
         }

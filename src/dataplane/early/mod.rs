@@ -1,5 +1,5 @@
-//! Drops denied packets before the node spends time on them: in a card, in BPF, or at the
-//! nftables ingress hook.
+//! Drops denied packets before the node spends time on them: in a card, in BPF, or in an
+//! nftables chain ahead of conntrack.
 //!
 //! The guards in nftables are the authority. An early stage may miss a denied packet, but must
 //! never drop an admitted one. So it hears of each change before nftables does, and at once stops
@@ -24,14 +24,16 @@ use std::time::Instant;
 use anyhow::Context;
 use foldhash::HashMap;
 
-use crate::host::{Host, Link};
+use super::bpf::{ConntrackModule, remove_tc_filters};
+use crate::host::Host;
 use crate::model::ObjectId;
 use crate::netlink::nft::{Nftables, Table};
 use crate::observe::{InterfaceState, Observer};
 use crate::policy::{FrontendKey, Guard, ListName, NodeRules, Ranges};
-use bpf::{Program, Writer};
-use choice::Choice;
+use crate::ruleset::{Feature, MissingFeatures};
+use bpf::{Program, Writer, Zones};
 pub use choice::forecast;
+use choice::{SynsOnly, bpf_hook};
 use denials::DenialReporter;
 use guarded::{GuardGroup, GuardedService, NodeAddresses};
 use interface::Interface;
@@ -45,7 +47,6 @@ pub const TABLES: [Table; 2] = [OFFLOAD_TABLE, denials::SAVED_COUNTS_TABLE];
 
 pub struct EarlyDrop {
     settings: EarlySettings,
-    choice: Choice,
     services: HashMap<Arc<ObjectId>, Arc<GuardedService>>,
     last_number: u32,
     lists: HashMap<ListName, Ranges>,
@@ -55,6 +56,12 @@ pub struct EarlyDrop {
     loader: Loader,
     /// Nothing is loaded until a Service is guarded.
     bpf: Option<(Program, Writer)>,
+    /// Our table can tell of connections in other conntrack zones.
+    can_watch_zones: bool,
+    /// `None` unless the program can ask conntrack.
+    zones: Option<Zones>,
+    /// As of the last call of [`Self::settle`], so that the end of the reading is always noticed.
+    is_reading_zones: bool,
     offload: Offload,
     nft: Nftables,
     denials: DenialReporter,
@@ -64,17 +71,27 @@ pub struct EarlyDrop {
 }
 
 impl EarlyDrop {
-    pub fn new(settings: &EarlySettings, observer: Arc<Observer>) -> anyhow::Result<Self> {
+    pub fn new(
+        settings: &EarlySettings,
+        module: Option<ConntrackModule>,
+        missing: MissingFeatures,
+        observer: Arc<Observer>,
+    ) -> anyhow::Result<Self> {
+        if let Err(error) = remove_tc_filters() {
+            tracing::warn!(%error, "cannot remove the tc filter of an earlier process; it drops nothing");
+        }
         Ok(Self {
             settings: settings.clone(),
-            choice: Choice::new(settings.kind),
             services: HashMap::default(),
             last_number: 0,
             lists: HashMap::default(),
             node: NodeAddresses::default(),
             interfaces: BTreeMap::new(),
-            loader: Loader::default(),
+            loader: Loader::new(module),
             bpf: None,
+            can_watch_zones: !missing.contains(Feature::Log),
+            zones: None,
+            is_reading_zones: false,
             offload: Offload::new(settings.offload, settings.offload_budget),
             nft: Nftables::open().context("cannot open a netlink socket for the early drop")?,
             denials: DenialReporter::start(observer.clone(), settings.denial_log_rate)
@@ -160,24 +177,26 @@ impl EarlyDrop {
         self.node = node;
     }
 
-    /// Empties the cards, whose table another program may have changed. [`Self::settle`] fills
-    /// them again.
+    /// Stops relying on our tables, which another program may have changed, until
+    /// [`Self::settle`] is next called.
     pub fn start_over(&mut self) {
+        self.zones.iter().for_each(Zones::doubt);
         self.offload.reset(&mut self.nft);
     }
 
-    /// Is called after each round, and at [`Self::next_settle`]. Returns the links that should
-    /// have the nftables ingress hook, and [`Self::hooked`] must follow. An error ends the process.
-    pub fn settle(&mut self) -> anyhow::Result<Vec<Link>> {
+    /// Is called after each round, and at [`Self::next_settle`]. Returns the indexes of the links
+    /// that should have the nftables hook, and [`Self::hooked`] must follow. An error ends the process.
+    pub fn settle(&mut self) -> anyhow::Result<Vec<u32>> {
         let (now, is_guarding) = (Instant::now(), !self.services.is_empty());
         if self.reported.is_none() {
             self.denials.first_round_ended();
         }
         self.start_loading(now);
         self.finish_loading(now);
+        self.is_reading_zones = self.zones.as_ref().is_some_and(Zones::settle);
         for interface in self.interfaces.values_mut() {
-            let hook = self.choice.bpf_for(&interface.link);
-            match &mut self.bpf {
+            let hook = bpf_hook(self.settings.kind, &interface.link);
+            match &self.bpf {
                 Some((program, _)) if is_guarding && hook.is_some() => {
                     interface.keep_bpf(program, now);
                 }
@@ -185,7 +204,7 @@ impl EarlyDrop {
             }
             let awaits_bpf = hook.is_some() && self.loader.is_on_first_attempt();
             let lacks_bpf = is_guarding && !interface.has_bpf() && !awaits_bpf;
-            interface.want_hook(lacks_bpf && self.choice.nftables, now);
+            interface.want_hook(lacks_bpf, now);
         }
         let links = Vec::from_iter(self.interfaces.values().map(|it| &it.link));
         let services = self.services.values();
@@ -193,29 +212,32 @@ impl EarlyDrop {
         self.offload.extend(&mut self.nft, checks, &links)?;
         self.report();
         let wanting = self.interfaces.values().filter(|it| it.wants_hook());
-        Ok(wanting.map(|it| it.link.clone()).collect())
+        Ok(wanting.map(|it| it.link.index).collect())
     }
 
     /// When a load is to be looked in on, or something that failed is to be tried again.
     pub fn next_settle(&self) -> Option<Instant> {
-        let links = self.interfaces.values().filter_map(Interface::next_retry);
-        let loader = self.wanted_bpf().and(self.loader.next_poll(Instant::now()));
-        links.chain(loader).min()
+        let now = Instant::now();
+        let links = self.interfaces.values();
+        let links = links.flat_map(|it| [it.next_retry(), it.next_look(now)]);
+        let loader = self.wanted_bpf().and(self.loader.next_poll(now));
+        let zones = self.is_reading_zones.then(|| now + loading::POLL_PERIOD);
+        links.chain([loader, zones]).flatten().min()
     }
 
     /// Whether some links still wait for the program. A node that is starting is not ready yet.
     pub fn is_loading(&self) -> bool {
-        self.wanted_bpf().is_some() && self.loader.is_on_first_attempt()
+        self.wanted_bpf().is_some() && self.loader.is_on_first_attempt() || self.is_reading_zones
     }
 
     /// Gives the kernel's reason, for the warning that [`Self::hooked`] then logs.
-    pub fn hook_refused(&mut self, link_index: u32, error: &dyn Display) {
-        if let Some(interface) = self.interfaces.get_mut(&link_index) {
+    pub fn hook_refused(&mut self, error: &dyn Display) {
+        for interface in self.interfaces.values_mut() {
             interface.note_refusal(error.to_string());
         }
     }
 
-    /// Takes every link that now has the nftables ingress hook.
+    /// Takes every link that now has the nftables hook.
     pub fn hooked(&mut self, link_indexes: &[u32]) {
         let now = Instant::now();
         for (index, interface) in &mut self.interfaces {
@@ -231,7 +253,7 @@ impl EarlyDrop {
 
     fn wanted_bpf(&self) -> Option<bpf::Hook> {
         let mut links = self.interfaces.values().map(|it| &it.link);
-        let hook = links.find_map(|link| self.choice.bpf_for(link));
+        let hook = links.find_map(|link| bpf_hook(self.settings.kind, link));
         hook.filter(|_| !self.services.is_empty())
     }
 
@@ -245,13 +267,8 @@ impl EarlyDrop {
         let Some(loaded) = self.loader.poll(now) else {
             return;
         };
-        let Err(error) = loaded.and_then(|program| Ok(self.adopt(program)?)) else {
-            return;
-        };
-        let explanation = self.choice.explain(&error);
-        match self.settings.kind == EarlyKind::Auto && self.choice.nftables {
-            true => tracing::info!("{explanation}"),
-            false => tracing::warn!("{explanation}"),
+        if let Err(error) = loaded.and_then(|program| Ok(self.adopt(program)?)) {
+            tracing::warn!("{}", choice::explain(&error));
         }
     }
 
@@ -263,6 +280,20 @@ impl EarlyDrop {
         }
         for service in self.services.values() {
             writer.set_service(service.clone());
+        }
+        let observer = self.observer.clone();
+        let report = move |asks| observer.set_early_drop_asks_conntrack(asks);
+        report(false);
+        match self
+            .can_watch_zones
+            .then(|| program.watch_zones(&drops, report))
+        {
+            Some(Ok(Some(zones))) => self.zones = Some(zones),
+            Some(Ok(None)) => tracing::info!("BPF drops only SYNs: {}", SynsOnly::of_this_kernel()),
+            Some(Err(error)) => {
+                tracing::warn!("BPF drops only SYNs: cannot watch conntrack's zones: {error:#}");
+            }
+            None => {}
         }
         self.denials.read_from(drops);
         self.bpf = Some((program, writer));

@@ -15,12 +15,13 @@ pub struct EarlySettings {
     pub denial_log_rate: u32,
 }
 
-/// Each kind of BPF falls back to the nftables ingress hook.
+/// tcx falls back to a classic tc filter, and each kind of BPF to nftables.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, clap::ValueEnum)]
 pub enum EarlyKind {
     #[default]
     Auto,
     Tcx,
+    Tc,
     Xdp,
     Nftables,
 }
@@ -31,7 +32,7 @@ pub enum HardwareOffload {
     Off,
     Auto,
     Require,
-    // Runs the card's rules in software, ahead of the ingress hook, to try them with no card.
+    // Runs the card's rules in software, ahead of the nftables hook, to try them with no card.
     #[value(hide = true)]
     Emulate,
 }

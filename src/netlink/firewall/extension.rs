@@ -2,10 +2,9 @@
 //! which are those of the `linux/netfilter/xt_*.h` headers.
 
 use std::ffi::CStr;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::{Action, ForeignRule};
-use crate::model::Protocol;
 use crate::netlink::address;
 
 /// One match or target, with its structure.
@@ -21,15 +20,28 @@ pub struct Extension {
 pub enum ConnectionTest {
     EstablishedOrRelated,
     Translated,
-    /// It is translated, and its first packet has passed every chain already.
+    /// Its first packet has passed every chain already.
+    Confirmed,
     TranslatedAndConfirmed,
-    /// The packet comes from the client, which dialled this.
-    Dialled {
-        address: Option<IpAddr>,
-        protocol: Protocol,
-        port: u16,
-    },
 }
+
+// The fields of `xt_conntrack_mtinfo3`, and their bits.
+const CONNTRACK_LENGTH: usize = 164;
+const TESTS_AT: usize = 146;
+const INVERTED_TESTS_AT: usize = 148;
+const STATES_AT: usize = 150;
+const STATUS_AT: usize = 152;
+const TEST_STATE: u16 = 1 << 0;
+const TEST_STATUS: u16 = 1 << 6;
+/// It was written as `-m state`.
+const TEST_STATE_ALIAS: u16 = 1 << 13;
+const STATE_ESTABLISHED: u16 = 1 << 1;
+const STATE_RELATED: u16 = 1 << 2;
+const STATE_NEW: u16 = 1 << 3;
+const STATE_SNAT: u16 = 1 << 6;
+const STATE_DNAT: u16 = 1 << 7;
+const STATUS_CONFIRMED: u16 = 1 << 3;
+pub(super) const TCP_SYN: u8 = 0x02;
 
 impl Extension {
     /// The kernel keeps 255 bytes of it.
@@ -47,63 +59,41 @@ impl Extension {
         Self::new("mark", 1, data.concat())
     }
 
-    /// Fills in `xt_conntrack_mtinfo3`.
-    pub fn connection(test: ConnectionTest) -> Self {
-        const LENGTH: usize = 164;
-        const DESTINATION_AT: usize = 32;
-        const DESTINATION_MASK_AT: usize = 48;
-        const PROTOCOL_AT: usize = 136;
-        const PORT_AT: usize = 140;
-        const TESTS_AT: usize = 146;
-        const STATES_AT: usize = 150;
-        const STATUS_AT: usize = 152;
-        const LAST_PORT_AT: usize = 156;
-        const TEST_STATE: u16 = 1 << 0;
-        const TEST_PROTOCOL: u16 = 1 << 1;
-        const TEST_DESTINATION: u16 = 1 << 3;
-        const TEST_STATUS: u16 = 1 << 6;
-        const TEST_PORT: u16 = 1 << 9;
-        const TEST_DIRECTION: u16 = 1 << 12;
-        const STATE_ESTABLISHED: u16 = 1 << 1;
-        const STATE_RELATED: u16 = 1 << 2;
-        const STATE_DNAT: u16 = 1 << 7;
-        const STATUS_CONFIRMED: u16 = 1 << 3;
+    pub fn connection_mark(value: u32, mask: u32) -> Self {
+        let invert = 0;
+        Self::new(
+            "connmark",
+            1,
+            [value, mask, invert].map(u32::to_ne_bytes).concat(),
+        )
+    }
 
-        let mut data = vec![0; LENGTH];
-        let numbers = match test {
-            ConnectionTest::EstablishedOrRelated => vec![
-                (TESTS_AT, TEST_STATE),
-                (STATES_AT, STATE_ESTABLISHED | STATE_RELATED),
-            ],
-            ConnectionTest::Translated => vec![(TESTS_AT, TEST_STATE), (STATES_AT, STATE_DNAT)],
-            ConnectionTest::TranslatedAndConfirmed => vec![
-                (TESTS_AT, TEST_STATE | TEST_STATUS),
-                (STATES_AT, STATE_DNAT),
-                (STATUS_AT, STATUS_CONFIRMED),
-            ],
-            ConnectionTest::Dialled {
-                address,
-                protocol,
-                port,
-            } => {
-                let octets = match address {
-                    Some(IpAddr::V4(address)) => address.octets().to_vec(),
-                    Some(IpAddr::V6(address)) => address.octets().to_vec(),
-                    None => Vec::new(),
-                };
-                data[DESTINATION_AT..][..octets.len()].copy_from_slice(&octets);
-                data[DESTINATION_MASK_AT..][..octets.len()].fill(0xff);
-                let destination = address.map_or(0, |_| TEST_DESTINATION);
-                let tests = destination | TEST_PROTOCOL | TEST_PORT | TEST_DIRECTION;
-                vec![
-                    (TESTS_AT, tests),
-                    (PROTOCOL_AT, protocol.number().into()),
-                    (PORT_AT, port),
-                    (LAST_PORT_AT, port),
-                ]
-            }
+    /// Fills in `xt_addrtype_info_v1`.
+    pub fn not_for_this_host() -> Self {
+        const LOCAL: u16 = 1 << libc::RTN_LOCAL;
+        const INVERT_DESTINATION: u32 = 2;
+        let types = [0, LOCAL].map(u16::to_ne_bytes);
+        let data = [types.as_flattened(), &INVERT_DESTINATION.to_ne_bytes()];
+        Self::new("addrtype", 1, data.concat())
+    }
+
+    /// The target that sets these bits in a packet's mark.
+    pub fn set_mark(bits: u32) -> Self {
+        let (value, mask) = (bits, bits);
+        Self::new("MARK", 2, [value, mask].map(u32::to_ne_bytes).concat())
+    }
+
+    pub fn connection(test: ConnectionTest) -> Self {
+        let (states, status) = match test {
+            ConnectionTest::EstablishedOrRelated => (STATE_ESTABLISHED | STATE_RELATED, 0),
+            ConnectionTest::Translated => (STATE_DNAT, 0),
+            ConnectionTest::Confirmed => (0, STATUS_CONFIRMED),
+            ConnectionTest::TranslatedAndConfirmed => (STATE_DNAT, STATUS_CONFIRMED),
         };
-        for (at, number) in numbers {
+        let test_of = |bits, test| if bits == 0 { 0 } else { test };
+        let tests = test_of(states, TEST_STATE) | test_of(status, TEST_STATUS);
+        let mut data = vec![0; CONNTRACK_LENGTH];
+        for (at, number) in [(TESTS_AT, tests), (STATES_AT, states), (STATUS_AT, status)] {
             data[at..][..2].copy_from_slice(&number.to_ne_bytes());
         }
         Self::new("conntrack", 3, data)
@@ -122,16 +112,47 @@ impl Extension {
     /// Notes in `rule` what this match tests.
     pub fn describe_match(&self, rule: &mut ForeignRule) {
         const RECENT_NAME_AT: usize = 10;
-        let port = |at: usize| Some(u16::from_ne_bytes(*self.data.get(at..)?.first_chunk()?));
         match self.name.as_str() {
             "comment" => return rule.comment = self.text(0),
-            "tcp" | "udp" => rule.destination_port = port(4),
-            "sctp" => rule.destination_port = port(0),
+            "conntrack" | "state" if let Some(matches_new) = self.tests_only_state() => {
+                return rule.skips_new_connections |= !matches_new;
+            }
+            "tcp" | "udp" if self.matches_every_first_packet() => return,
+            "tcp" | "udp" => rule.destination_port = self.number(4),
+            "sctp" => rule.destination_port = self.number(0),
             "recent" => rule.list = self.text(RECENT_NAME_AT),
             "set" => rule.uses_ipset = true,
             _ => {}
         }
-        rule.is_conditional = true;
+        rule.is_selective = true;
+    }
+
+    /// Whether it matches new connections, if it tests nothing but how far a connection has got.
+    fn tests_only_state(&self) -> Option<bool> {
+        if self.name == "state" {
+            return Some(self.number(0)? & STATE_NEW != 0);
+        }
+        let (tests, states) = (self.number(TESTS_AT)?, self.number(STATES_AT)?);
+        let is_inverted = self.number(INVERTED_TESTS_AT)? & TEST_STATE != 0;
+        let is_plain =
+            tests & !TEST_STATE_ALIAS == TEST_STATE && states & (STATE_SNAT | STATE_DNAT) == 0;
+        is_plain.then_some((states & STATE_NEW != 0) != is_inverted)
+    }
+
+    /// `xt_tcp` and `xt_udp` begin with the range of each port. The first goes on with an option,
+    /// the flags to look at and those to find, and both end with what is inverted.
+    fn matches_every_first_packet(&self) -> bool {
+        const ALL_PORTS: [u8; 8] = [0, 0, 0xff, 0xff, 0, 0, 0xff, 0xff];
+        let rest = self.data.strip_prefix(&ALL_PORTS);
+        match (self.name.as_str(), rest) {
+            ("tcp", Some([0, looked_at, found, 0, ..])) => *found == looked_at & TCP_SYN,
+            ("udp", Some([0, ..])) => true,
+            _ => false,
+        }
+    }
+
+    fn number(&self, at: usize) -> Option<u16> {
+        Some(u16::from_ne_bytes(*self.data.get(at..)?.first_chunk()?))
     }
 
     /// What this target does, in a table whose addresses have this many bytes.

@@ -20,8 +20,10 @@ pub struct ForeignRule {
     /// Its handle in nf_tables, or its place in an iptables-legacy table.
     pub id: u64,
     pub comment: Option<String>,
-    /// It tests something, so not every packet reaches its action.
-    pub is_conditional: bool,
+    /// It tests more than whether a packet is TCP or UDP, and whether it opens a connection.
+    pub is_selective: bool,
+    /// It is only for connections in other states.
+    pub skips_new_connections: bool,
     pub destination: Option<IpAddr>,
     pub protocol: Option<Protocol>,
     pub destination_port: Option<u16>,
@@ -35,64 +37,87 @@ pub struct ForeignRule {
 pub enum Action {
     /// It drops or rejects the packet.
     Refuse,
+    /// A `goto` counts too.
     Jump(String),
+    Return,
     Dnat(SocketAddr),
     #[default]
     Other,
 }
 
-/// A built-in chain of iptables' `filter` table.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FilterChain {
-    Input,
-    Forward,
-}
-
-impl FilterChain {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Input => "INPUT",
-            Self::Forward => "FORWARD",
-        }
+impl ForeignRule {
+    /// Notes that it tests for this protocol.
+    pub(super) fn match_protocol(&mut self, number: u8) {
+        self.protocol = Protocol::from_number(number);
+        self.is_selective |= !matches!(self.protocol, Some(Protocol::Tcp | Protocol::Udp));
     }
 }
 
-/// What a built-in chain holds.
+/// The part of a table that is read.
+#[derive(Debug, Clone, Copy)]
+pub struct Extent {
+    pub table: &'static str,
+    pub chains: &'static [&'static str],
+    /// The rules of all other chains are wanted too.
+    pub is_whole: bool,
+}
+
+/// What was read of a table.
 #[derive(Debug, Default)]
-pub struct ChainListing {
-    pub policy_drops: bool,
+pub struct Listing {
+    pub is_in_use: bool,
+    /// Those that the [`Extent`] names, if they exist.
+    pub chains: Vec<Chain>,
+    /// Those of one chain are in the order that they run.
     pub rules: Vec<ForeignRule>,
 }
 
-impl ChainListing {
-    /// The place of the first rule that refuses every packet. Some firewalls end with one instead
-    /// of setting the policy.
-    pub fn catch_all(&self) -> Option<usize> {
-        let refuses_all =
-            |rule: &ForeignRule| !rule.is_conditional && rule.action == Action::Refuse;
-        self.rules.iter().position(refuses_all)
+#[derive(Debug)]
+pub struct Chain {
+    pub name: &'static str,
+    pub policy_drops: bool,
+}
+
+impl Listing {
+    pub fn chain(&self, name: &str) -> Option<&Chain> {
+        self.chains.iter().find(|chain| chain.name == name)
     }
 
-    pub fn refuses_by_default(&self) -> bool {
-        self.policy_drops || self.catch_all().is_some()
+    pub fn rules_of(&self, chain: &str) -> impl Iterator<Item = &ForeignRule> {
+        self.rules.iter().filter(move |rule| rule.chain == chain)
     }
 }
 
-/// A change to a built-in chain, made as a whole or not at all.
+/// A change to a table, made as a whole or not at all.
 #[derive(Debug, Default)]
-pub struct ChainEdit {
-    /// The ids of the rules to delete.
-    pub deletions: Vec<u64>,
-    /// Rules that accept what passes all of their matches.
-    pub additions: Vec<Vec<Extension>>,
-    /// The id of the rule that the additions go before. Without one, they go last.
-    pub before: Option<u64>,
+pub struct Edit {
+    /// The one built-in chain that can be among them is POSTROUTING, in iptables-nft.
+    pub new_chains: Vec<&'static str>,
+    pub deletions: Vec<ForeignRule>,
+    pub additions: Vec<NewRule>,
+    /// Each goes if it is then empty and nothing jumps to it. So does a table that is left empty.
+    pub unwanted_chains: Vec<String>,
 }
 
-impl ChainEdit {
+impl Edit {
     pub fn is_empty(&self) -> bool {
         self.deletions.is_empty() && self.additions.is_empty()
     }
+}
+
+#[derive(Debug)]
+pub struct NewRule {
+    pub place: Place,
+    pub matches: Vec<Extension>,
+    /// Without one, it accepts the packet.
+    pub target: Option<Extension>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Place {
+    pub chain: String,
+    /// The id of the rule that follows. Without one, it is the chain's end.
+    pub before: Option<u64>,
 }
 
 /// One of the four iptables programs. Each has tables of its own, and a packet meets them all.
@@ -124,29 +149,29 @@ impl Iptables {
         Ok(rules)
     }
 
-    pub fn list(self, socket: &mut Socket, chain: FilterChain) -> io::Result<ChainListing> {
+    pub fn list(self, socket: &mut Socket, extent: Extent) -> io::Result<Listing> {
         if !self.legacy {
-            return nft::list(socket, self.family, chain);
+            return nft::list(socket, self.family, extent);
         }
-        let table = LegacyTable::read(self.family, "filter")?;
-        Ok(table.map(|table| table.list(chain)).unwrap_or_default())
+        let table = LegacyTable::read(self.family, extent.table)?;
+        Ok(table.map(|table| table.list(extent)).unwrap_or_default())
     }
 
-    /// Reads a chain, and makes the edit that `decide` asks for. Says whether there was one.
+    /// Reads a table, and makes the edit that `decide` asks for. Says whether there was one.
     pub fn edit(
         self,
         socket: &mut Socket,
-        chain: FilterChain,
-        decide: impl Fn(&ChainListing) -> ChainEdit,
+        extent: Extent,
+        decide: impl Fn(&Listing) -> Edit,
     ) -> io::Result<bool> {
-        let edit = decide(&self.list(socket, chain)?);
+        let edit = decide(&self.list(socket, extent)?);
         if edit.is_empty() {
             return Ok(false);
         }
         if self.legacy {
-            LegacyTable::edit(self.family, chain, decide)?;
+            LegacyTable::edit(self.family, extent, decide)?;
         } else {
-            nft::edit(socket, self.family, chain, &edit)?;
+            nft::edit(socket, self.family, extent.table, &edit)?;
         }
         Ok(true)
     }

@@ -5,14 +5,16 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::{Action, ChainEdit, ChainListing, Extension, FilterChain, ForeignRule};
-use crate::model::{Family, Protocol};
-use crate::netlink::nft::TableFamily;
+use super::extension::TCP_SYN;
+use super::{Action, Chain, Edit, Extension, Extent, ForeignRule, Listing, NewRule};
+use crate::model::Family;
+use crate::netlink::nft::{BaseChain, Hook, TableFamily};
 use crate::netlink::{Attributes, Header, Socket, Writer, address};
 
 const TABLE: u16 = 1;
 /// A rule's chain, or a set's name.
 const NAME: u16 = 2;
+const CHAIN_NAME: u16 = 3;
 const RULE_HANDLE: u16 = 3;
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_POSITION: u16 = 6;
@@ -52,25 +54,47 @@ pub fn rules(
     Ok(rules)
 }
 
-pub fn list(socket: &mut Socket, family: Family, chain: FilterChain) -> io::Result<ChainListing> {
-    const CHAIN_NAME: u16 = 3;
+pub fn list(socket: &mut Socket, family: Family, extent: Extent) -> io::Result<Listing> {
     const POLICY: u16 = 5;
-    let mut policy_drops = false;
-    let narrow = |request: &mut Writer| _ = request.text(CHAIN_NAME, chain.name());
-    let each = |chain: Attributes| policy_drops = chain.u32(POLICY) == Some(libc::NF_DROP as u32);
+    let (table, mut listing) = (extent.table, Listing::default());
+    let found = |_: Attributes| listing.is_in_use = true;
     get(
         socket,
-        libc::NFT_MSG_GETCHAIN,
+        libc::NFT_MSG_GETTABLE,
         libc::NLM_F_ACK,
         family,
-        "filter",
-        narrow,
-        each,
+        table,
+        |_| {},
+        found,
     )?;
-    Ok(ChainListing {
-        policy_drops,
-        rules: rules(socket, family, "filter", Some(chain.name()))?,
-    })
+    if !listing.is_in_use {
+        return Ok(listing);
+    }
+    for &name in extent.chains {
+        let narrow = |request: &mut Writer| _ = request.text(CHAIN_NAME, name);
+        let found = |chain: Attributes| {
+            let policy_drops = chain.u32(POLICY) == Some(libc::NF_DROP as u32);
+            listing.chains.push(Chain { name, policy_drops });
+        };
+        get(
+            socket,
+            libc::NFT_MSG_GETCHAIN,
+            libc::NLM_F_ACK,
+            family,
+            table,
+            narrow,
+            found,
+        )?;
+        if !extent.is_whole {
+            listing
+                .rules
+                .extend(rules(socket, family, table, Some(name))?);
+        }
+    }
+    if extent.is_whole {
+        listing.rules = rules(socket, family, table, None)?;
+    }
+    Ok(listing)
 }
 
 /// The addresses in a set whose elements time out, each with the time since it was refreshed.
@@ -120,12 +144,49 @@ pub fn recent_addresses(
 
 /// Writes the rules as iptables-nft itself would, so that it can still read the table. If another
 /// program has deleted a rule that the edit names, the kernel refuses all of it.
-pub fn edit(
-    socket: &mut Socket,
-    family: Family,
-    chain: FilterChain,
-    edit: &ChainEdit,
-) -> io::Result<()> {
+pub fn edit(socket: &mut Socket, family: Family, table: &str, edit: &Edit) -> io::Result<()> {
+    use libc::{NFT_MSG_DELCHAIN, NFT_MSG_DELTABLE, NLM_F_APPEND, NLM_F_CREATE, NLM_F_NONREC};
+    let add = |operation, flags, batch: &mut Vec<u8>, fill: &dyn Fn(&mut Writer)| {
+        header(operation, flags, family).write(batch, |it| fill(it.text(TABLE, table)));
+    };
+    commit(socket, |batch| {
+        for chain in &edit.new_chains {
+            add(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, batch, &|_| {});
+            add(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, batch, &|it| {
+                it.text(CHAIN_NAME, chain);
+                if *chain == "POSTROUTING" {
+                    BaseChain::nat(Hook::Postrouting, libc::NF_IP_PRI_NAT_SRC).write(it);
+                }
+            });
+        }
+        for rule in &edit.deletions {
+            add(libc::NFT_MSG_DELRULE, 0, batch, &|it| {
+                it.text(NAME, &rule.chain).u64(RULE_HANDLE, rule.id);
+            });
+        }
+        for rule in &edit.additions {
+            let flags = NLM_F_CREATE | rule.place.before.map_or(NLM_F_APPEND, |_| 0);
+            add(libc::NFT_MSG_NEWRULE, flags, batch, &|it| {
+                it.text(NAME, &rule.place.chain);
+                if let Some(handle) = rule.place.before {
+                    it.u64(RULE_POSITION, handle);
+                }
+                it.nest(RULE_EXPRESSIONS, |list| write_expressions(list, rule));
+            });
+        }
+    })?;
+    // With this flag, the kernel refuses to delete what is in use.
+    for chain in &edit.unwanted_chains {
+        let name = |it: &mut Writer| _ = it.text(CHAIN_NAME, chain);
+        _ = commit(socket, |it| add(NFT_MSG_DELCHAIN, NLM_F_NONREC, it, &name));
+        _ = commit(socket, |it| {
+            add(NFT_MSG_DELTABLE, NLM_F_NONREC, it, &|_| {})
+        });
+    }
+    Ok(())
+}
+
+fn commit(socket: &mut Socket, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
     let marker = |kind: i32| Header {
         kind: kind as u16,
         resource: libc::NFNL_SUBSYS_NFTABLES as u16,
@@ -133,22 +194,7 @@ pub fn edit(
     };
     let mut datagram = Vec::new();
     marker(libc::NFNL_MSG_BATCH_BEGIN).write(&mut datagram, |_| {});
-    for &handle in &edit.deletions {
-        header(libc::NFT_MSG_DELRULE, 0, family).write(&mut datagram, |rule| {
-            rule.text(TABLE, "filter").text(NAME, chain.name());
-            rule.u64(RULE_HANDLE, handle);
-        });
-    }
-    let flags = libc::NLM_F_CREATE | edit.before.map_or(libc::NLM_F_APPEND, |_| 0);
-    for matches in &edit.additions {
-        header(libc::NFT_MSG_NEWRULE, flags, family).write(&mut datagram, |rule| {
-            rule.text(TABLE, "filter").text(NAME, chain.name());
-            if let Some(handle) = edit.before {
-                rule.u64(RULE_POSITION, handle);
-            }
-            rule.nest(RULE_EXPRESSIONS, |list| write_accepting(list, matches));
-        });
-    }
+    fill(&mut datagram);
     marker(libc::NFNL_MSG_BATCH_END).write(&mut datagram, |_| {});
 
     // The kernel has dealt with the batch when `send` returns, and replies only with errors.
@@ -158,20 +204,24 @@ pub fn edit(
     refusal.unwrap_or(drained)
 }
 
-fn write_accepting(list: &mut Writer, matches: &[Extension]) {
+fn write_expressions(list: &mut Writer, rule: &NewRule) {
     let mut expression = |name: &str, fill: &dyn Fn(&mut Writer)| {
         list.nest(LIST_MEMBER, |it| {
             it.text(EXPRESSION_NAME, name).nest(EXPRESSION_DATA, fill);
         });
     };
-    for extension in matches {
-        expression("match", &|it| {
-            it.text(EXTENSION_NAME, &extension.name)
-                .u32(EXTENSION_REVISION, extension.revision.into())
-                .bytes(EXTENSION_DATA, &extension.data);
-        });
+    let describe = |extension: &Extension, it: &mut Writer| {
+        it.text(EXTENSION_NAME, &extension.name)
+            .u32(EXTENSION_REVISION, extension.revision.into())
+            .bytes(EXTENSION_DATA, &extension.data);
+    };
+    for extension in &rule.matches {
+        expression("match", &|it| describe(extension, it));
     }
     expression("counter", &|_| {});
+    if let Some(target) = &rule.target {
+        return expression("target", &|it| describe(target, it));
+    }
     expression("immediate", &|it| {
         it.u32(IMMEDIATE_REGISTER, libc::NFT_REG_VERDICT as u32);
         it.nest(IMMEDIATE_DATA, |data| {
@@ -188,6 +238,7 @@ enum Loaded {
     Destination,
     Protocol,
     DestinationPort,
+    TcpFlags,
     Other,
 }
 
@@ -224,24 +275,29 @@ fn parse_rule(family: Family, attributes: Attributes) -> Option<ForeignRule> {
                 rule.action = target.map_or(Action::Other, Action::Dnat);
             }
             "cmp" => {
-                rule.is_conditional = true;
                 let value = data.nested(COMPARISON_DATA)?.bytes(DATA_VALUE)?;
                 match (loaded, value) {
                     _ if data.u32(COMPARISON_OPERATOR) != Some(libc::NFT_CMP_EQ as u32) => {}
+                    (Loaded::Protocol, &[number]) => {
+                        rule.match_protocol(number);
+                        continue;
+                    }
+                    (Loaded::TcpFlags, [TCP_SYN]) => continue,
                     (Loaded::Destination, _) => rule.destination = address(value),
-                    (Loaded::Protocol, &[number]) => rule.protocol = Protocol::from_number(number),
                     (Loaded::DestinationPort, _) => rule.destination_port = port(value),
                     _ => {}
                 }
+                rule.is_selective = true;
             }
+            "bitwise" if loaded == Loaded::TcpFlags => {}
             "lookup" => {
-                rule.is_conditional = true;
+                rule.is_selective = true;
                 rule.list = data.text(LOOKUP_SET).map(String::from);
             }
             "counter" | "log" => {}
             name => {
-                rule.is_conditional = true;
                 loaded = what_loads(family, name, data);
+                rule.is_selective |= loaded == Loaded::Other;
             }
         }
     }
@@ -264,6 +320,7 @@ fn what_loads(family: Family, expression: &str, data: Attributes) -> Loaded {
         ("payload", Family::V4, [NETWORK, 16, 4]) => Loaded::Destination,
         ("payload", Family::V6, [NETWORK, 24, 16]) => Loaded::Destination,
         ("payload", _, [TRANSPORT, 2, 2]) => Loaded::DestinationPort,
+        ("payload", _, [TRANSPORT, 13, 1]) => Loaded::TcpFlags,
         _ => Loaded::Other,
     }
 }
@@ -272,6 +329,7 @@ fn action(verdict: Attributes) -> Action {
     match verdict.text(VERDICT_CHAIN) {
         Some(chain) => Action::Jump(chain.into()),
         None if verdict.u32(VERDICT_CODE) == Some(libc::NF_DROP as u32) => Action::Refuse,
+        None if verdict.u32(VERDICT_CODE) == Some(libc::NFT_RETURN as u32) => Action::Return,
         None => Action::Other,
     }
 }

@@ -118,6 +118,18 @@ pub fn of_this_moment(observer: &Observer) -> Result<Registry> {
         let help = "1 while the kernel keeps other programs from changing our rules.";
         gauge("sluice_tables_owned", help, tables.owned.into())?;
     }
+    if let Some(asks) = *observer.early_drop_asks_conntrack.get() {
+        let help = "1 while BPF asks conntrack, and so drops more of what is denied than SYNs.";
+        gauge("sluice_early_drop_asks_conntrack", help, asks.into())?;
+    }
+    let missing = registry.gauges(
+        "sluice_kernel_feature_missing",
+        &["feature"],
+        "1 for each optional part of nftables that the kernel lacks.",
+    )?;
+    for name in observer.missing_features.get().iter() {
+        missing.with_label_values(&[name]).set(1);
+    }
     if let Some(state) = *observer.policy_state.get() {
         let help = "A number that is equal on nodes that hold the same lists and policies.";
         gauge("sluice_policy_digest", help, state.digest.into())?;

@@ -17,7 +17,7 @@ struct Query {
 }
 
 pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
-    let question = match parse(request.query()) {
+    let mut question = match parse(request.query()) {
         Ok(question) => question,
         Err(error) => return http::text(StatusCode::BAD_REQUEST, format!("{error}\n")),
     };
@@ -29,6 +29,8 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
     }
     let answer = routes.sync_loop.ask(move |view| {
         let (node, own_addresses) = (&observer.settings.node_name, view.own_addresses());
+        let link = question.interface.as_deref();
+        question.from_outside |= link.is_some_and(|it| view.faces_outside(it));
         explain(
             view.cluster(),
             node,

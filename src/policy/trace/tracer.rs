@@ -286,7 +286,7 @@ impl<'a> Tracer<'a> {
                 kind: frontend.kind,
                 port_name: port.name.clone(),
                 local_only,
-                affinity_seconds: service.affinity,
+                affinity_seconds: frontend.affinity.map(|it| it.timeout_seconds),
                 balancing: table.as_ref().map_or(Pick::Random, |table| table.pick),
                 hashed_to,
                 tells_pods_apart: frontend.local_backends.is_some()
@@ -320,7 +320,7 @@ impl<'a> Tracer<'a> {
     /// What happens to a connection that no frontend takes.
     fn filter(&self, destination: IpAddr) -> Option<Verdict> {
         let cidrs = &self.rules.service_cidrs;
-        if self.is_delivered_at_once(destination) {
+        if self.rules.iptables_behaviour || self.is_delivered_at_once(destination) {
             None
         } else if self.is_cluster_ip(destination) {
             Some(Verdict::Reject)

@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::model::{Change, Kind, Protocol};
 use crate::policy::FrontendKey;
 use crate::policy::fixtures::{self, id};
-use crate::ruleset::Options;
+use crate::ruleset::{Feature, MissingFeatures, Options};
 use packet::Fate;
 use world::{Outcome, World};
 
@@ -37,7 +37,13 @@ fn seeds() -> Range<u64> {
 }
 
 fn simulate(seed: u64, fault: Option<Fault>) -> Outcome {
+    let mut missing = MissingFeatures::default();
+    if seed % 3 == 2 {
+        missing.insert(Feature::Fib);
+    }
     let options = Options {
+        missing,
+        iptables_behaviour: seed % 2 == 1,
         drops_stray_segments: seed % 2 == 1,
         ..Options::default()
     };

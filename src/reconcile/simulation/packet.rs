@@ -102,6 +102,7 @@ pub struct Flight<'a> {
     pub packet: Packet,
     pub sent_to: Option<Backend>,
     pub mark: u32,
+    pub connection_mark: u32,
 }
 
 enum Flow {
@@ -127,6 +128,9 @@ impl Flight<'_> {
         };
         self.sent_to = Some(to);
         let now = self.states[0].clone();
+        for table in &now.tables {
+            self.chain(table, "first-postrouting");
+        }
         let masqueraded = now
             .tables
             .iter()
@@ -204,6 +208,10 @@ impl Flight<'_> {
                 } else {
                     &mut self.packet.priority
                 } = word(registers, 3);
+                return Flow::Next;
+            }
+            "ct" if step.numbers[4].is_some() => {
+                self.connection_mark = word(registers, 4);
                 return Flow::Next;
             }
             "numgen" => (1, self.rng.u32(..number(2)).to_ne_bytes().into()),
@@ -306,6 +314,8 @@ impl Flight<'_> {
             ("ct", libc::NFT_CT_STATUS) => {
                 self.sent_to.map_or(0, |_| DNAT_DONE).to_ne_bytes().into()
             }
+            ("ct", libc::NFT_CT_MARK) => self.connection_mark.to_ne_bytes().into(),
+            ("ct", libc::NFT_CT_ZONE) => vec![0; 2],
             ("ct", libc::NFT_CT_PROTO_DST) => dialled.port().to_be_bytes().into(),
             ("ct", _) => bytes(dialled.ip()),
             ("fib", _) => {

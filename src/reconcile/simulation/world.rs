@@ -12,8 +12,8 @@ use super::oracle::Oracle;
 use super::packet::{DynamicElements, Fate, Flight, Packet};
 use crate::model::{Change, Family, Kind, ObjectId, Selector};
 use crate::policy::{FrontendKey, Settings};
-use crate::reconcile::{Command, Fact, HostView, Reconciler, Refusal};
-use crate::ruleset::{BUDGET, Options, Set, TABLES};
+use crate::reconcile::{Command, Fact, Reconciler, Refusal};
+use crate::ruleset::{BUDGET, HostView, Options, Set, TABLES};
 use crate::wire::Message;
 use crate::wire::nft::numbers::NAME;
 use crate::wire::nft::{Batch, Operation, SetDump};
@@ -56,7 +56,10 @@ fn node_addresses() -> [IpAddr; 2] {
 fn reconciler(options: Options) -> Reconciler {
     let host = HostView {
         own_addresses: node_addresses().into(),
-        outside_links: vec!["eth0".into()],
+        outside_links: vec![crate::policy::OutsideLink {
+            name: "eth0".into(),
+            doubtful_networks: None,
+        }],
         ..HostView::default()
     };
     Reconciler::new(options, settings(), host, 1)
@@ -368,15 +371,20 @@ impl World {
             packet,
             sent_to: None,
             mark: 0,
+            connection_mark: 0,
         };
         let fate = flight.run();
         // While a table is being replaced, one may borrow the priority and the other see the packet out.
         let has_its_priority = flight.packet.priority == packet.priority
             || self.states.iter().any(|it| it.tables.len() > 1);
+        let keeps_mark = flight.connection_mark != 0;
         self.dynamic
             .retain(|(_, set, _), _| set != Set::SavedPriorities.name().as_bytes());
         if matches!(fate, Fate::Sent { .. }) && !has_its_priority && !self.oracle.excuses_losses {
             return Err(format!("{packet:?} lost its priority"));
+        }
+        if matches!(fate, Fate::Sent { .. }) && keeps_mark && !self.oracle.excuses_losses {
+            return Err(format!("{packet:?} left its connection marked"));
         }
         Ok((packet, fate))
     }

@@ -43,27 +43,31 @@ impl Adoption {
     }
 
     pub(super) fn addresses(&mut self) {
-        type Kind = (fn(Family) -> Set, fn(&[u8]) -> Option<SharedAddress>);
-        let kinds: [Kind; 4] = [
-            (Set::ClusterIps, |key| {
-                address(key).map(SharedAddress::ClusterIp)
-            }),
-            (Set::Hairpins, |key| {
-                address(&key[..key.len() / 2]).map(SharedAddress::Hairpin)
-            }),
-            (Set::StickyBackends, |key| {
-                address(key).map(SharedAddress::StickyBackend)
-            }),
-            (Set::TcpBackends, |key| {
-                backend(key).map(SharedAddress::TcpBackend)
-            }),
-        ];
+        type Parser = fn(&[u8]) -> Option<SharedAddress>;
+        let of_family = |family| -> [(Set, Parser); 4] {
+            [
+                (Set::ClusterIps(family), |key| {
+                    address(key).map(SharedAddress::ClusterIp)
+                }),
+                (Set::Hairpins(family), |key| {
+                    address(&key[..key.len() / 2]).map(SharedAddress::Hairpin)
+                }),
+                (Set::StickyBackends(family), |key| {
+                    address(key).map(SharedAddress::StickyBackend)
+                }),
+                (Set::TcpBackends(family), |key| {
+                    backend(key).map(SharedAddress::TcpBackend)
+                }),
+            ]
+        };
+        let mut sets = Family::ALL.map(of_family).concat();
+        sets.push((Set::HealthCheckPorts, |key| {
+            let port = u16::from_be_bytes(*key.get(4..)?.first_chunk()?);
+            Some(SharedAddress::HealthCheckPort(port))
+        }));
         let nobody = Ruleset::nobody();
-        for ((set, parse), family) in kinds
-            .into_iter()
-            .flat_map(|kind| Family::ALL.map(|it| (kind, it)))
-        {
-            self.each(set(family), |this, element| {
+        for (set, parse) in sets {
+            self.each(set, |this, element| {
                 let found =
                     parse(element.key()).filter(|it| it.element().1.bytes() == element.key())?;
                 this.ruleset.addresses.insert(found, 1);
@@ -117,7 +121,7 @@ impl Adoption {
     pub(super) fn timeouts(&mut self) {
         self.each(Set::Timeouts, |this, element| {
             let timeout = scratch::parse(element.key()).filter(|it| it & TAG == TAG)?;
-            let chain = timeout_chain(timeout & !TAG);
+            let chain = timeout_chain(this.ruleset.options, timeout & !TAG);
             let found = this
                 .dump
                 .chains

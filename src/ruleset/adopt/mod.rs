@@ -12,7 +12,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::filter::SetRef;
-use super::layout::is_ingress_chain;
+use super::layout::HOOK_CHAIN;
 use super::layout::scratch::{self, ID_BITS, IDS};
 use super::state::range_sets::RangeSet;
 use super::state::structure::{HeldChain, Structure};
@@ -229,7 +229,7 @@ impl Adoption {
         let chains = dump
             .chains
             .into_iter()
-            .filter(|(name, _)| !is_ingress_chain(name));
+            .filter(|(name, _)| name != HOOK_CHAIN);
         ruleset.structure.chains = chains
             .map(|(name, chain)| (name.into(), HeldChain::Found(chain)))
             .collect();

@@ -11,7 +11,7 @@ use super::scratch::{self, SCRATCH, Scratch, TAG};
 use super::{Chain, Column, KeyKind, Lane, Layout, Set};
 use crate::model::{Backend, Family, Protocol};
 use crate::policy::{HASH_SEED, jhash};
-use crate::ruleset::Counter;
+use crate::ruleset::{Counter, Feature, Options};
 use crate::wire::nft::{Field, Key, Limit, Rule, Verdict};
 
 const PIN_CLIENT: &str = "pin-client";
@@ -75,7 +75,7 @@ pub fn pinned_chain(kind: KeyKind, lane: Lane) -> CompactString {
 }
 
 /// A rule's timeout is a constant, so each timeout in use has a chain.
-pub fn timeout_chain(seconds: u32) -> Chain {
+pub fn timeout_chain(options: Options, seconds: u32) -> Chain {
     let timeout = Duration::from_secs(seconds.into());
     let allowance = Limit {
         rate: 1,
@@ -83,14 +83,17 @@ pub fn timeout_chain(seconds: u32) -> Chain {
         burst: ALLOWANCE,
         over: true,
     };
-    let mut rules = vec![
-        Rule::new().jump(FIND_NEWCOMER),
-        Rule::new()
-            .holds_other_than(0)
-            .metered(SCRATCH, Set::PinAllowances.name(), timeout, allowance)
-            .goto(REFUSE_PIN),
-        Rule::new().jump(FIND_PORT),
-    ];
+    let mut rules = Vec::new();
+    if options.has(Feature::Limit) {
+        rules.extend([
+            Rule::new().jump(FIND_NEWCOMER),
+            Rule::new()
+                .holds_other_than(0)
+                .metered(SCRATCH, Set::PinAllowances.name(), timeout, allowance)
+                .goto(REFUSE_PIN),
+        ]);
+    }
+    rules.push(Rule::new().jump(FIND_PORT));
     rules.extend(Family::ALL.map(|family| {
         Rule::new()
             .family(family)
@@ -118,7 +121,8 @@ impl Layout<'_> {
 
         // Leaves zero for a client that has a pin, and else the Service's account.
         let mut newcomer = vec![Rule::new().jump(FIND_PORT)];
-        newcomer.extend(self.options.families().map(|family| {
+        let hashes = self.options.has(Feature::Hash);
+        newcomer.extend(self.options.families().filter(|_| hashes).map(|family| {
             let pinned = Rule::new()
                 .family(family)
                 .priority_from(&pin_key(family), Set::Pins.name());
@@ -167,13 +171,16 @@ impl Layout<'_> {
     }
 
     /// The rules that send a pinned client to its backend, if the lane still has that backend.
-    pub(super) fn pinned(kind: KeyKind, lane: Lane) -> [Rule; 2] {
+    pub(super) fn pinned(&self, kind: KeyKind, lane: Lane) -> Vec<Rule> {
+        if !self.options.has(Feature::Hash) {
+            return Vec::new();
+        }
         let (key, pins) = (pin_key(kind.family), Set::Pins.name());
         let port = kind
             .rule()
             .priority_from(&kind.fields(), Set::Column(kind, Column::StickyPort).name());
         let pinnable = [&kind.fields(), SCRATCH].concat();
-        [
+        vec![
             port.clone().priority_from(&key, pins).dnat_from(
                 kind.family,
                 &pinnable,

@@ -6,6 +6,7 @@ use super::scratch::{ID, ID_BITS, Scratch, extra};
 use super::{Layout, Set, per_family, twice};
 use crate::model::{Family, Pick};
 use crate::policy::{HASH_SEED, MOST_BACKENDS, SlotTable};
+use crate::ruleset::Feature;
 use crate::wire::nft::{Field, Rule, Verdict};
 
 /// Over half of a width's slots are filled, so all the draws miss less than once in 2^16.
@@ -143,7 +144,11 @@ impl Layout<'_> {
             (Pick::SourceHash, "by-source"),
             (Pick::FlowHash, "by-flow"),
         ];
-        let dispatch = picks.map(|(pick, name)| {
+        let hashes = self.options.has(Feature::Hash);
+        let picks = picks
+            .into_iter()
+            .filter(|it| hashes || it.0 == Pick::Random);
+        let dispatch = Vec::from_iter(picks.map(|(pick, name)| {
             let lookup = |exponent: u32| {
                 let key = slot(pick, family, 1 << exponent);
                 Rule::new()
@@ -160,7 +165,7 @@ impl Layout<'_> {
             Rule::new()
                 .flags_are(PICK_BITS, pick_bits(pick))
                 .goto(&chain)
-        });
+        }));
         let [pick, find, chain] =
             ["pick", "find-slot-table", "slot-table"].map(|name| per_family(name, family));
         self.chain(pick.clone(), dispatch);

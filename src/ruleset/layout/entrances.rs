@@ -2,6 +2,8 @@
 //!
 //! NAT chains see only that packet, so an open connection meets none of this but the screen.
 
+use compact_str::CompactString;
+
 use super::affinity::pinned_chain;
 use super::balancing::balance;
 use super::guard::{judge_chain, load};
@@ -9,7 +11,7 @@ use super::origin::from_pod;
 use super::scratch::{self, ADMIT, DROP, SCRATCH, Scratch, flag};
 use super::{Column, KeyKind, Lane, Layout, NodeSet, Set, loopback, twice};
 use crate::model::{Family, Protocol};
-use crate::ruleset::Counter;
+use crate::ruleset::{Counter, Feature};
 use crate::wire::nft::{BaseChain, Field, Hook, Rule, Verdict};
 
 /// One ahead of kube-proxy, so that ours wins while both are installed. Format 1 has the same,
@@ -19,7 +21,10 @@ pub(super) const REFUSE: &str = "refuse";
 
 impl Layout<'_> {
     pub(super) fn entrances(&mut self) {
-        self.chain(REFUSE, [Rule::new().reset(), Rule::new().reject()]);
+        match self.options.has(Feature::Reject) {
+            true => self.chain(REFUSE, [Rule::new().reset(), Rule::new().reject()]),
+            false => self.chain(REFUSE, [Rule::new().then(Verdict::Drop)]),
+        }
         let mut services = Vec::new();
         for kind in self.key_kinds() {
             self.routes(kind);
@@ -49,8 +54,18 @@ impl Layout<'_> {
         }
     }
 
+    /// Sends the packets that dial a frontend to the chain for that frontend's kind.
+    pub(super) fn on_dialling(&self, chain: impl Fn(KeyKind) -> CompactString) -> Vec<Rule> {
+        let mut rules = Vec::new();
+        for kind in self.key_kinds() {
+            let matches = self.dialling(kind).into_iter();
+            rules.extend(matches.map(|it| it.goto(&chain(kind))));
+        }
+        rules
+    }
+
     /// Matches for the packets that dial a frontend of this kind.
-    pub(super) fn dialling(&self, kind: KeyKind) -> Vec<Rule> {
+    fn dialling(&self, kind: KeyKind) -> Vec<Rule> {
         let (family, node) = (kind.family, &self.node.rules);
         let mut known = kind
             .rule()
@@ -77,7 +92,7 @@ impl Layout<'_> {
         };
         let local = rules
             .into_iter()
-            .map(|rule| rule.routes_locally(Field::DestinationRouteType));
+            .map(|rule| self.to_node(rule, family, true));
         local.chain(on_loopback).collect()
     }
 
@@ -101,17 +116,17 @@ impl Layout<'_> {
         let count = count(kind, Counter::Connections);
         self.chain(kind.name("count"), [count, Rule::new().goto(&read)]);
         for (lane, read) in Lane::BOTH.into_iter().zip([&read, &read_local]) {
-            let rules = Self::pinned(kind, lane)
-                .into_iter()
-                .chain([Rule::new().goto(read)]);
+            let mut rules = self.pinned(kind, lane);
+            rules.push(Rule::new().goto(read));
             self.chain(pinned_chain(kind, lane), rules);
         }
 
         let pods = self.node.rules.pods[kind.family].iter();
-        let mut local_policy = Vec::from_iter(
+        let mut local_policy = self.ask_for_opening();
+        local_policy.extend(
             pods.map(|it| from_pod(Rule::new(), it, kind.family, true).then(Verdict::Return)),
         );
-        let from_node = Rule::new().routes_locally(Field::SourceRouteType);
+        let from_node = self.sent_by_node(kind.rule(), kind.family);
         local_policy.push(self.masquerade(from_node).then(Verdict::Return));
         local_policy.push(Rule::new().goto(&read_local));
         self.chain(kind.name("local-policy"), local_policy);
@@ -188,9 +203,7 @@ impl Layout<'_> {
         if kind.node_ports {
             // Rejecting the node's own datagram would fail its `send` with EPERM. Nothing can
             // listen on port 0, so the kernel itself refuses this one.
-            let from_node = Rule::new()
-                .protocol(Protocol::Udp)
-                .routes_locally(Field::SourceRouteType);
+            let from_node = self.sent_by_node(kind.rule().protocol(Protocol::Udp), kind.family);
             rules.push(from_node.dnat_to_port(0));
         }
         rules.push(Rule::new().goto(REFUSE));

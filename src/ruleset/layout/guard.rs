@@ -10,7 +10,7 @@ use super::scratch::{self, ADMIT, AUDIT, DENY, ID_BITS, IDS, SCRATCH, Scratch, T
 use super::{Column, KeyKind, Layout, NodeSet, Set, loopback, per_family};
 use crate::model::Family;
 use crate::policy::PodTest;
-use crate::ruleset::{Counter, SourceSet};
+use crate::ruleset::{Counter, Feature, SourceSet};
 use crate::wire::nft::{Field, Limit, Rule, Verdict};
 
 /// nfnetlink_log groups.
@@ -150,8 +150,11 @@ impl Layout<'_> {
             })
         };
         let mut rules: Vec<Rule> = sources_in(NodeSet::Nodes).map(admit).collect();
-        let outside = self.node.outside_links.iter();
-        rules.extend(outside.map(|link| is_on_link(Rule::new(), link, true).then(Verdict::Return)));
+        let outside = self.node.host.outside_links.iter();
+        let outside = outside.filter(|link| self.node.rules.faces_outside(link));
+        rules.extend(
+            outside.map(|it| is_on_link(Rule::new(), &it.name, true).then(Verdict::Return)),
+        );
         rules.extend(sources_in(NodeSet::Pods).map(admit));
         let by_link = self.node.rules.pods[Family::V4]
             .iter()
@@ -164,19 +167,21 @@ impl Layout<'_> {
     /// source is always logged, so that a noisy client hides no rare one.
     fn note(&mut self, counter: Counter, family: Family, log_group: u16) {
         let rate = self.options.denial_log_rate;
+        let logs = rate > 0 && self.options.has(Feature::Log);
+        let has_limits = self.options.has(Feature::Limit);
         let (key, sources) = (
             [Field::Priority, Field::Source(family)],
             Set::Sources(SourceSet { counter, family }).name(),
         );
-        let first = Rule::new()
-            .family(family)
-            .metered(
-                SCRATCH,
-                Set::SourceAllowances(counter).name(),
-                SOURCE_LIFETIME,
-                SOURCE_ALLOWANCE,
-            )
-            .count_in(&key, sources, SOURCE_LIFETIME);
+        let mut first = Rule::new().family(family);
+        if has_limits {
+            let allowances = Set::SourceAllowances(counter).name();
+            first = first.metered(SCRATCH, allowances, SOURCE_LIFETIME, SOURCE_ALLOWANCE);
+        }
+        first = first.count_in(&key, sources, SOURCE_LIFETIME);
+        if logs {
+            first = first.log(log_group);
+        }
         let limit = Limit {
             rate,
             unit: Duration::from_secs(1),
@@ -194,7 +199,7 @@ impl Layout<'_> {
         let log_chain = per_family(&format!("log-{}", counter.name()), family);
         self.chain(
             log_chain.clone(),
-            (rate > 0).then(|| sampled.log(log_group)),
+            (logs && has_limits).then(|| sampled.log(log_group)),
         );
         self.chain(
             note_chain(counter, family),
@@ -204,12 +209,7 @@ impl Layout<'_> {
                     .family(family)
                     .in_set(&key, sources)
                     .goto(&log_chain),
-                if rate > 0 {
-                    first.log(log_group)
-                } else {
-                    first
-                }
-                .then(Verdict::Return),
+                first.then(Verdict::Return),
                 Rule::new().goto(&log_chain),
             ],
         );

@@ -8,91 +8,34 @@ mod guard;
 mod ingress;
 mod key_kind;
 mod masquerade;
+mod node;
+mod openings;
 mod origin;
 pub(super) mod scratch;
 mod screen;
 mod sets;
 mod unserved;
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-
 use compact_str::CompactString;
 use ipnet::IpNet;
 
 pub(super) use affinity::{client_hash, endpoint_id, timeout_chain};
-pub(super) use balancing::{table_bits, width_bits};
+pub(super) use balancing::{source_fields, table_bits, width_bits};
 pub use guard::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP};
 pub(super) use guard::{PREFIX_LENGTHS, SPARE_CLUSTER, filter_bits};
-pub(super) use ingress::is_ingress_chain;
-pub use ingress::{hook_ingress, ingress_hooks, unhook_ingress};
+pub use ingress::EarlyHook;
+pub(super) use ingress::HOOK_CHAIN;
 pub(super) use key_kind::{KeyKind, frontend_key};
+pub use masquerade::ZONES_LOG_GROUP;
+pub use node::{HostView, LoopbackRouting, NodeView};
+pub(super) use node::{NodeSet, NodeSetNames};
+pub use openings::connection_mark_mask;
 pub use sets::Set;
 pub(super) use sets::{Column, Lane};
 
-use super::{Options, TABLE};
-use crate::model::{Family, PerFamily};
-use crate::policy::{AddressSet, NodeRules};
+use super::{Feature, Options, TABLE};
+use crate::model::Family;
 use crate::wire::nft::{BaseChain, Batch, Rule, Table};
-
-/// What the shared chains need to know of the node.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct NodeView {
-    pub rules: NodeRules,
-    pub own_addresses: BTreeSet<IpAddr>,
-    /// Local addresses that must not answer on NodePorts.
-    pub never_node_ports: Vec<IpAddr>,
-    /// The names of the links that face outside.
-    pub outside_links: Vec<String>,
-}
-
-/// The sets of addresses that the shared chains look in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum NodeSet {
-    Own,
-    NodePortAddresses,
-    NeverNodePorts,
-    /// Sources that no policy refuses, on any link.
-    Nodes,
-    /// Sources that no policy refuses, unless they come from outside.
-    Pods,
-}
-
-impl NodeSet {
-    pub const ALL: [Self; 5] = [
-        Self::Own,
-        Self::NodePortAddresses,
-        Self::NeverNodePorts,
-        Self::Nodes,
-        Self::Pods,
-    ];
-
-    pub fn addresses(self, node: &NodeView, family: Family) -> AddressSet {
-        let own = node.own_addresses.iter().copied();
-        let answers = |address: &IpAddr| {
-            node.rules.answers_node_ports(*address) && !node.never_node_ports.contains(address)
-        };
-        let ranges: Vec<IpNet> = match self {
-            Self::Own => own.map(IpNet::from).collect(),
-            Self::NodePortAddresses => own.filter(answers).map(IpNet::from).collect(),
-            Self::NeverNodePorts => node
-                .never_node_ports
-                .iter()
-                .copied()
-                .map(IpNet::from)
-                .collect(),
-            Self::Nodes => own
-                .map(IpNet::from)
-                .chain(node.rules.node_sources.clone())
-                .collect(),
-            Self::Pods => [&node.rules.pod_sources[..], &[loopback(family)]].concat(),
-        };
-        AddressSet::new(family, ranges)
-    }
-}
-
-/// The kernel's name for each [`NodeSet`] that is not empty.
-pub(super) type NodeSetNames = PerFamily<[Option<CompactString>; NodeSet::ALL.len()]>;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Chain {
@@ -160,8 +103,18 @@ pub fn feature_probe(options: Options) -> Batch {
     for set in Set::all() {
         set.declare(&mut batch, TABLE);
     }
-    let chains = shared_chains(options, &NodeView::default(), &NodeSetNames::default());
-    for Chain { name, base, rules } in chains.into_iter().chain([timeout_chain(1)]) {
+    // Any set of addresses can stand for the node's own.
+    let mut node_sets = NodeSetNames::default();
+    for family in Family::ALL {
+        node_sets[family][NodeSet::Local as usize] = Some(Set::ClusterIps(family).name().into());
+    }
+    let mut chains = shared_chains(options, &NodeView::default(), &node_sets);
+    chains.extend(
+        options
+            .has(Feature::Hash)
+            .then(|| timeout_chain(options, 1)),
+    );
+    for Chain { name, base, rules } in chains {
         match base {
             Some(base) => batch.add_base_chain(TABLE, &name, base),
             None => batch.add_chain(TABLE, &name),

@@ -1,12 +1,13 @@
 //! The screen, for invalid and untracked packets, which skip the NAT chains.
 
 use super::guard::screen_chain;
+use super::origin::is_on_link;
 use super::{Layout, Set};
 use crate::model::{Family, Protocol};
 use crate::wire::nft::{BaseChain, Field, Hook, Rule, Verdict};
 
 /// After conntrack, and before any NAT.
-pub const SCREEN_PRIORITY: i32 = -110;
+const SCREEN_PRIORITY: i32 = -110;
 const UNTRACKED: &str = "untracked";
 
 impl Layout<'_> {
@@ -34,35 +35,39 @@ impl Layout<'_> {
                     .then(Verdict::Drop),
             );
         }
-        for kind in self.key_kinds() {
-            untracked.extend(
-                self.dialling(kind)
-                    .into_iter()
-                    .map(|it| it.goto(&screen_chain(kind))),
-            );
-        }
+        untracked.extend(self.on_dialling(screen_chain));
         self.chain(UNTRACKED, untracked);
 
-        let mut rules = Vec::new();
-        // With `route_localnet` on, a neighbour could otherwise reach what listens on loopback.
-        if self.node.rules.iptables_behaviour || self.node.rules.loopback_node_ports {
-            rules.extend([Field::Destination, Field::Source].map(|field| {
-                Rule::new()
-                    .family(Family::V4)
-                    .is(field(Family::V4), &[127])
-                    .differs(Field::InputType, &libc::ARPHRD_LOOPBACK.to_ne_bytes())
-                    .then(Verdict::Drop)
-            }));
-        }
+        let mut rules = self.loopback_shield();
         // Such a packet is never translated, so it can reach a program of the node's but no backend.
         // At the input hook, the screen costs a forwarded packet nothing.
         let screens_forwarded =
-            !rules.is_empty() || self.options.drops_stray_segments || !self.options.drops_early;
+            !rules.is_empty() || self.options.iptables_behaviour || !self.options.drops_early;
         let (name, hook) = match screens_forwarded {
             true => ("screen-prerouting", Hook::Prerouting),
             false => ("screen-input", Hook::Input),
         };
         rules.push(in_state(INVALID | NOT_TRACKED).goto(UNTRACKED));
         self.base_chain(name, BaseChain::filter(hook, SCREEN_PRIORITY), rules);
+    }
+
+    /// With `route_localnet` on, a neighbour could otherwise reach what listens on loopback.
+    fn loopback_shield(&self) -> Vec<Rule> {
+        let routing = &self.node.host.loopback_routing;
+        if !self.node.rules.loopback_node_ports && !routing.is_opened_by_us {
+            return Vec::new();
+        }
+        let shield = |field: fn(Family) -> Field| {
+            let mut rule = Rule::new()
+                .family(Family::V4)
+                .is(field(Family::V4), &[127])
+                .differs(Field::InputType, &libc::ARPHRD_LOOPBACK.to_ne_bytes());
+            // A rule has at most 128 expressions. Any further link stays shielded.
+            for link in routing.opened_by_host.iter().take(48) {
+                rule = is_on_link(rule, link, false);
+            }
+            rule.then(Verdict::Drop)
+        };
+        vec![shield(Field::Destination), shield(Field::Source)]
     }
 }

@@ -106,6 +106,8 @@ pub enum Set {
     Hairpins(Family),
     /// `address . port` for each TCP backend, if stray segments are dropped.
     TcpBackends(Family),
+    /// Each `healthCheckNodePort`, if an iptables firewall is opened for them.
+    HealthCheckPorts,
     SavedPriorities,
 }
 
@@ -147,6 +149,7 @@ impl Set {
             Self::Timeouts,
             Self::Pins,
             Self::PinAllowances,
+            Self::HealthCheckPorts,
             Self::SavedPriorities,
         ]);
         sets
@@ -210,6 +213,7 @@ impl Set {
             Self::ClusterIps(family) => per_family("cluster-ips", family),
             Self::Hairpins(family) => per_family("hairpins", family),
             Self::TcpBackends(family) => per_family("tcp-backends", family),
+            Self::HealthCheckPorts => "health-check-ports".into(),
             Self::SavedPriorities => "saved-priorities".into(),
         }
     }
@@ -244,6 +248,7 @@ impl Set {
             }
             Self::Hairpins(family) => with(&[Source(family), Destination(family)], SetKind::Plain),
             Self::TcpBackends(family) => with(&[Source(family), Field::SourcePort], SetKind::Plain),
+            Self::HealthCheckPorts => with(&[Protocol, DestinationPort], SetKind::Plain),
             Self::SavedPriorities => with(SAVED_KEY, dynamic(MOST_METERS, SCRATCH)),
         }
     }

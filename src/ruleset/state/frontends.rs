@@ -160,7 +160,7 @@ impl Ruleset {
         if self.timeouts.acquire(&timeout) {
             return;
         }
-        let chain = timeout_chain(timeout & !TAG);
+        let chain = timeout_chain(self.options, timeout & !TAG);
         edits.add_chain(&chain.name, None);
         edits.set_rules(&chain.name, &chain.rules);
         edits
@@ -175,7 +175,7 @@ impl Ruleset {
         };
         edits.delete(Set::Timeouts, &scratch::key(timeout));
         edits.structure(|batch, table| {
-            batch.delete_chain(table, &timeout_chain(timeout & !TAG).name)
+            batch.delete_chain(table, &timeout_chain(self.options, timeout & !TAG).name)
         });
         true
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Ruleset;
-use crate::model::{Backend, Family, ObjectId};
+use crate::model::{Backend, Family, ObjectId, Protocol};
 use crate::policy::FrontendKey;
 use crate::ruleset::counts::account_name;
 use crate::ruleset::layout::scratch::{self, Id};
@@ -33,6 +33,7 @@ pub enum SharedAddress {
     Hairpin(IpAddr),
     StickyBackend(IpAddr),
     TcpBackend(Backend),
+    HealthCheckPort(u16),
     /// Sorts last, since it has the address's other ports refused, and so must follow the frontends.
     ClusterIp(IpAddr),
 }
@@ -43,6 +44,10 @@ impl SharedAddress {
             Self::ClusterIp(it) => (Set::ClusterIps(Family::of(it)), it.into()),
             Self::Hairpin(it) => (Set::Hairpins(Family::of(it)), Key::from(it).address(it)),
             Self::StickyBackend(it) => (Set::StickyBackends(Family::of(it)), it.into()),
+            Self::HealthCheckPort(it) => (
+                Set::HealthCheckPorts,
+                Key::default().protocol(Protocol::Tcp).port(it),
+            ),
             Self::TcpBackend(it) => (
                 Set::TcpBackends(Family::of(it.address)),
                 Key::from(it.address).port(it.port),

@@ -27,7 +27,7 @@ pub struct Structure {
     /// Interval sets that no rule uses, and whose filling may have been cut short.
     pub partial_sets: Vec<String>,
     pub foreign_sets: Vec<String>,
-    /// All but those of fences, timeouts and links.
+    /// All but those of fences and timeouts, and the early drop's hook.
     pub chains: BTreeMap<CompactString, HeldChain>,
     /// The interval sets that the shared chains use.
     node_sets: Vec<CompactString>,
@@ -97,8 +97,8 @@ impl Ruleset {
         let mut node_sets = Vec::new();
         let names: NodeSetNames = PerFamily::from_fn(|family| {
             NodeSet::ALL.map(|set| {
-                let addresses =
-                    Some(Arc::new(set.addresses(&node, family))).filter(|it| !it.is_empty())?;
+                let addresses = Some(Arc::new(set.addresses(self.options, &node, family)))
+                    .filter(|it| !it.is_empty())?;
                 let name = set_name(None, &addresses);
                 self.acquire_range_set(&name, Some(&addresses));
                 Some(node_sets.push_mut(name).clone())

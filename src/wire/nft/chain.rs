@@ -9,8 +9,6 @@ pub enum Hook<'a> {
     Input,
     Output,
     Postrouting,
-    /// A device's ingress, in an `inet` table.
-    Ingress(&'a str),
     /// A device's ingress, in a `netdev` table.
     NetdevIngress(&'a str),
 }
@@ -49,7 +47,7 @@ impl<'a> BaseChain<'a> {
         }
     }
 
-    pub(super) fn write(&self, chain: &mut Writer) {
+    pub fn write(&self, chain: &mut Writer) {
         const POLICY: u16 = 5;
         const TYPE: u16 = 7;
         const FLAGS: u16 = 10;
@@ -62,7 +60,6 @@ impl<'a> BaseChain<'a> {
             Hook::Input => (1, None),
             Hook::Output => (3, None),
             Hook::Postrouting => (4, None),
-            Hook::Ingress(device) => (5, Some(device)),
             Hook::NetdevIngress(device) => (0, Some(device)),
         };
         chain

@@ -40,12 +40,6 @@ impl ChainDump {
         found.echo(Attributes(&sent))
     }
 
-    pub fn device(&self) -> Option<&str> {
-        Attributes(&self.attributes)
-            .nested(CHAIN_HOOK)?
-            .text(HOOK_DEVICE)
-    }
-
     pub fn holds(&self, rules: &[Rule]) -> bool {
         let same = |(found, rule): (&RuleDump, &Rule)| found.is(rule);
         self.rules.len() == rules.len() && self.rules.iter().zip(rules).all(same)

@@ -32,8 +32,6 @@ pub enum Field {
         offset: u32,
     },
     TcpFlags,
-    /// The 16 bits that hold the fragment offset. An IPv6 packet may have none.
-    Fragment(Family),
     /// As on the wire: a VLAN tag that the kernel has stripped is put back.
     EtherType,
     DestinationMac,
@@ -44,11 +42,13 @@ pub enum Field {
     Priority,
     /// The priority, with the bits outside this mask cleared.
     PriorityBits(u32),
+    InputIndex,
     InputName,
     InputType,
-    PacketType,
     ConnectionState,
     ConnectionStatus,
+    ConnectionMark,
+    ConnectionZone,
     SourceRouteType,
     DestinationRouteType,
 }
@@ -111,7 +111,6 @@ impl Rule {
             }
             Field::Destination(Family::V6) => ("payload", &[NETWORK, 24, 16]),
             Field::DestinationTail(Family::V6) => ("payload", &[NETWORK, 36, 4]),
-            Field::Fragment(Family::V4) => ("payload", &[NETWORK, 6, 2]),
             Field::SourcePort => ("payload", &[TRANSPORT, 0, 2]),
             Field::DestinationPort => ("payload", &[TRANSPORT, 2, 2]),
             Field::TcpFlags => ("payload", &[TRANSPORT, 13, 1]),
@@ -124,14 +123,15 @@ impl Rule {
             Field::Family => ("meta", &[libc::NFT_META_NFPROTO as u32]),
             Field::Mark => ("meta", &[libc::NFT_META_MARK as u32]),
             Field::Priority => ("meta", &[libc::NFT_META_PRIORITY as u32]),
+            Field::InputIndex => ("meta", &[libc::NFT_META_IIF as u32]),
             Field::InputName => ("meta", &[libc::NFT_META_IIFNAME as u32]),
             Field::InputType => ("meta", &[libc::NFT_META_IIFTYPE as u32]),
-            Field::PacketType => ("meta", &[libc::NFT_META_PKTTYPE as u32]),
             Field::ConnectionState => ("ct", &[libc::NFT_CT_STATE as u32]),
             Field::ConnectionStatus => ("ct", &[libc::NFT_CT_STATUS as u32]),
+            Field::ConnectionMark => ("ct", &[libc::NFT_CT_MARK as u32]),
+            Field::ConnectionZone => ("ct", &[libc::NFT_CT_ZONE as u32]),
             Field::SourceRouteType => ("fib", &[ADDRESS_TYPE, OF_SOURCE]),
             Field::DestinationRouteType => ("fib", &[ADDRESS_TYPE, OF_DESTINATION]),
-            Field::Fragment(Family::V6) => return self.load_fragment_header(word),
             Field::DialledAddress(Family::V4) => return self.load_dialled(CT_DESTINATION_IP, word),
             Field::DialledAddress(Family::V6) => {
                 return self.load_dialled(CT_DESTINATION_IP6, word);
@@ -198,19 +198,6 @@ impl Rule {
             ct.u32(DESTINATION_REGISTER, register(word))
                 .u32(KEY, key)
                 .bytes(DIRECTION, &[ORIGINAL]);
-        })
-    }
-
-    fn load_fragment_header(self, word: u32) -> Self {
-        const DESTINATION_REGISTER: u16 = 1;
-        const TYPE: u16 = 2;
-        const OFFSET: u16 = 3;
-        const LENGTH: u16 = 4;
-        self.expression("exthdr", |header| {
-            header
-                .u32(DESTINATION_REGISTER, register(word))
-                .bytes(TYPE, &[libc::IPPROTO_FRAGMENT as u8]);
-            header.u32(OFFSET, 2).u32(LENGTH, 2);
         })
     }
 }

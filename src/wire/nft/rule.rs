@@ -15,7 +15,6 @@ const VERDICT_REGISTER: u32 = 0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict<'a> {
-    Accept,
     Drop,
     Return,
     Jump(&'a str),
@@ -25,7 +24,6 @@ pub enum Verdict<'a> {
 impl Verdict<'_> {
     pub(super) fn write(self, data: &mut Writer) {
         let (code, chain) = match self {
-            Self::Accept => (libc::NF_ACCEPT, None),
             Self::Drop => (libc::NF_DROP, None),
             Self::Return => (libc::NFT_RETURN, None),
             Self::Jump(chain) => (libc::NFT_JUMP, Some(chain)),
@@ -183,6 +181,18 @@ impl Rule {
         self.load(Field::Mark, 0)
             .bitwise(&keep.to_ne_bytes(), &flip.to_ne_bytes(), 0)
             .store(libc::NFT_META_MARK)
+    }
+
+    /// As [`Rule::change_mark`], for the mark of the packet's connection.
+    pub fn change_connection_mark(self, keep: u32, flip: u32) -> Self {
+        const KEY: u16 = 2;
+        const SOURCE_REGISTER: u16 = 4;
+        self.load(Field::ConnectionMark, 0)
+            .bitwise(&keep.to_ne_bytes(), &flip.to_ne_bytes(), 0)
+            .expression("ct", |ct| {
+                ct.u32(KEY, libc::NFT_CT_MARK as u32)
+                    .u32(SOURCE_REGISTER, register(0));
+            })
     }
 
     pub fn set_priority(self, priority: u32) -> Self {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{UNPRIVILEGED, column, parsed, stderr};
+use super::{column, parsed, stderr};
 use crate::rig::daemon::Launch;
 use crate::rig::{ApiServer, Cluster, Lab, Manifests, Service, V4};
 
@@ -28,12 +28,13 @@ fn a_cluster_is_read_with_kubectls_habits() {
         "kind": "KubeProxyConfiguration",
         "clientConnection": {"kubeconfig": "/in/the/pod/kubeconfig"},
         "clusterCIDR": "10.244.0.0/16",
+        "mode": "nftables",
     });
     folder.write("config", config.to_string());
     let path = |name| folder.path().join(name).display().to_string();
 
     let explain = Launch::bare(&lab.outside)
-        .under(&UNPRIVILEGED)
+        .unprivileged()
         .env("KUBECONFIG", &path("kubeconfig"))
         .args(["explain", "--node=node-1", "--context=shop", "--to=web:80"])
         .arg(format!("--config={}", path("config")));
@@ -60,7 +61,7 @@ fn a_cluster_is_read_with_kubectls_habits() {
     assert!(stderr(&output).contains("services"), "{}", stderr(&output));
 
     let dry_run = lab.node().sluice(&api).arg("--dry-run");
-    let preview = parsed(&mut dry_run.under(&UNPRIVILEGED).command());
+    let preview = parsed(&mut dry_run.unprivileged().command());
     assert_eq!(column(&preview["services"], "name"), ["kubernetes", "web"]);
     assert_eq!(
         preview["services"][1]["admittedRanges"],

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{UNPRIVILEGED, parsed, stderr, stdout};
+use super::{parsed, stderr, stdout};
 use crate::rig::daemon::Launch;
 use crate::rig::{ApiServer, Cluster, Lab, Manifests, Netns, Service, V4, V6, list, policy};
 
 fn explain(netns: &Netns, words: &str) -> Launch {
-    let launch = Launch::bare(netns).under(&UNPRIVILEGED).arg("explain");
+    let launch = Launch::bare(netns).unprivileged().arg("explain");
     launch
         .env("KUBECONFIG", "/nonexistent")
         .args(words.split(' '))

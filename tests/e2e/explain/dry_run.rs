@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{UNPRIVILEGED, column, parsed, stderr, stdout};
+use super::{column, parsed, stderr, stdout};
 use crate::rig::daemon::{Launch, METRICS_PORT};
 use crate::rig::lab::ip;
 use crate::rig::{Cluster, Lab, Manifests, Service, V4, eventually_eq};
@@ -48,7 +48,7 @@ fn it_foretells_a_real_runs_services_and_warnings_without_privileges() {
         "--cluster-cidr=10.0.0.0/8",
         "--proxy-mode=ipvs",
     ]);
-    let dry_run = launch.clone().under(&UNPRIVILEGED);
+    let dry_run = launch.clone().unprivileged();
     let output = dry_run
         .args(["--dry-run", "-o=json"])
         .command()

@@ -14,11 +14,9 @@ use serde_json::Value;
 use crate::rig::KUBE_SLUICE;
 
 /// Runs a program with no capability at all, although its user is root.
-const UNPRIVILEGED: [&str; 3] = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
-
 fn unprivileged_explain() -> Command {
-    let mut command = Command::new(UNPRIVILEGED[0]);
-    command.args(&UNPRIVILEGED[1..]);
+    let mut command = Command::new("setpriv");
+    command.args(["--bounding-set=-all", "--inh-caps=-all"]);
     command.args([KUBE_SLUICE, "explain"]);
     command
 }

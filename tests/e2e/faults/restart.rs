@@ -144,9 +144,7 @@ fn a_client_that_moved_stays_put_when_its_old_endpoint_returns() {
 fn missing_privileges_end_in_one_line_with_the_remedy() {
     let (lab, files) = (Lab::with_pods(&[&[]]), Manifests::new());
     let launch = lab.node().sluice(&files);
-    let mut daemon = launch
-        .under(&["setpriv", "--bounding-set=-all", "--inh-caps=-all"])
-        .spawn();
+    let mut daemon = launch.unprivileged().spawn();
     assert_eq!(daemon.wait_for_exit().code(), Some(1));
 
     let log = daemon.log();

@@ -1,5 +1,6 @@
-//! A host firewall in iptables whose policy is DROP, on a node where kube-proxy's chains are gone.
+//! A host firewall in iptables that refuses by default, on a node where kube-proxy's chains are gone.
 
+use std::net::TcpListener;
 use std::time::Duration;
 
 use serde_json::json;
@@ -19,13 +20,45 @@ fn assert_dropped(probe: Probe) {
     assert_eq!(probe.once(), Outcome::Dropped, "{probe}");
 }
 
-fn opens_services_and_nothing_else(back_end: &str) {
+/// Ways to refuse all that no rule is about.
+const POLICY: &[&str] = &["-P INPUT DROP", "-P FORWARD DROP"];
+const NEW_STATE: &[&str] = &[
+    "-A INPUT -m state --state NEW -j DROP",
+    "-A FORWARD -m state --state NEW -j DROP",
+];
+/// One chain serves both, and refuses one source on purpose.
+const SHARED_CHAIN: &[&str] = &[
+    "-A END -i pod-b -j DROP",
+    "-A END -j DROP",
+    "-A INPUT -j END",
+    "-A FORWARD -j END",
+];
+
+fn in_both(lab: &Lab, back_end: &str, arguments: &str) -> [String; 2] {
+    ["iptables", "ip6tables"].map(|it| run(lab, &format!("{it}-{back_end} -w {arguments}")))
+}
+
+fn opens_services_and_nothing_else(back_end: &str, ending: &[&str]) {
     let lab = Lab::new();
     let (node, (files, web)) = (lab.node(), web(&lab));
     let local = Service::new("local", 2).load_balancer().external_local();
     let local = local.spec(json!({"healthCheckNodePort": HEALTH_CHECK_PORT}));
     files.apply_all(local.with_slices([lab.pod("a")]));
     let private = Family::BOTH.map(|family| node.port(family, PRIVATE_PORT));
+    // A tenant's Services that lead to a private port of the node's, one of them without any DNAT.
+    let onto_node = |name, number, port| {
+        let service = Service::new(name, number)
+            .only(V4)
+            .ports(&[(Protocol::Tcp, port)]);
+        let service = service.spec(json!({"externalIPs": [node.ip(V4)]}));
+        let endpoint = Endpoint::from(node.ip(V4)).patch(json!({"nodeName": node.name}));
+        let mut slice = service.slice(V4, [endpoint]);
+        slice.0["ports"][0]["port"] = PRIVATE_PORT.into();
+        files.apply(slice);
+        service
+    };
+    files.apply(onto_node("same-port", 3, PRIVATE_PORT).external_local());
+    files.apply(onto_node("other-port", 4, PRIVATE_PORT + 1));
     let _responder = Responder::start(&node.netns, "private", &private);
     // Another program's DNAT, and a VPN's mark that holds the masquerade bit.
     node.netns.nft(&format!(
@@ -47,18 +80,18 @@ fn opens_services_and_nothing_else(back_end: &str) {
     let others: Vec<_> = others.map(|target| lab.outsider().tcp(target)).collect();
     others.iter().for_each(|probe| _ = probe.answer());
 
-    let in_both = |arguments: &str| {
-        ["iptables", "ip6tables"].map(|it| run(&lab, &format!("{it}-{back_end} -w {arguments}")))
-    };
+    let in_both = |arguments: &str| in_both(&lab, back_end, arguments);
+    in_both("-N END");
     let load_firewall = || {
         for rule in [
             "-F",
             "-A INPUT -i lo -j ACCEPT",
             "-A INPUT -p ipv6-icmp -j ACCEPT",
             "-A FORWARD -p udp -m conntrack --ctorigdstport 30010 -j DROP",
-            "-P INPUT DROP",
-            "-P FORWARD DROP",
-        ] {
+        ]
+        .iter()
+        .chain(ending)
+        {
             in_both(rule);
         }
     };
@@ -89,17 +122,28 @@ fn opens_services_and_nothing_else(back_end: &str) {
     };
     wait_until_open();
     others.into_iter().for_each(assert_dropped);
+    assert_dropped(lab.outsider().tcp(node.port(V4, PRIVATE_PORT + 1)));
+    if ending == SHARED_CHAIN {
+        assert_dropped(lab.pod("b").client().tcp(web.lb(V4)));
+    }
     // The firewall's own rule against this NodePort still holds.
     assert_dropped(lab.outsider().udp(node.port(V4, web.node_port())));
 
+    let count_ours = || in_both("-S").concat().matches("kube-sluice").count();
+    let with_local = count_ours();
     load_firewall();
     wait_until_open();
+    let refused_on_purpose = lab.outsider().udp(node.port(V4, web.node_port()));
+    refused_on_purpose.wait_for(Outcome::Dropped);
 
     files.delete(&local);
-    eventually("the deleted Service's rules to go", || {
-        !in_both("-S").concat().contains("--ctproto")
+    let squatter = node.port(V4, HEALTH_CHECK_PORT);
+    eventually("the port to be free", || {
+        node.netns.run(|| TcpListener::bind(squatter)).is_ok()
     });
-    assert!(in_both("-S").iter().all(|it| it.contains("kube-sluice")));
+    let _squatter = Responder::start(&node.netns, "squatter", &[squatter]);
+    assert_dropped(lab.outsider().tcp(squatter));
+    eventually_eq("the same rules", with_local, count_ours);
     daemon.kill();
     cleanup(Launch::bare(&node.netns));
     assert_eq!(in_both("-S"), untouched);
@@ -107,10 +151,55 @@ fn opens_services_and_nothing_else(back_end: &str) {
 
 #[test]
 fn iptables_nft_is_opened_for_services_and_nothing_else() {
-    opens_services_and_nothing_else("nft");
+    for ending in [POLICY, NEW_STATE, SHARED_CHAIN] {
+        opens_services_and_nothing_else("nft", ending);
+    }
 }
 
 #[test]
 fn iptables_legacy_is_opened_for_services_and_nothing_else() {
-    opens_services_and_nothing_else("legacy");
+    for ending in [POLICY, NEW_STATE, SHARED_CHAIN] {
+        opens_services_and_nothing_else("legacy", ending);
+    }
+}
+
+#[test]
+fn the_rules_stay_the_same_and_no_service_is_dark_whatever_the_services_do() {
+    let lab = Lab::new();
+    let (files, web) = web(&lab);
+    in_both(&lab, "nft", "-P FORWARD DROP");
+    let _daemon = in_mode("iptables", &lab, &files).start();
+    let probes = Family::BOTH.map(|family| lab.outsider().tcp(web.lb(family)));
+    probes.iter().for_each(|probe| _ = probe.wait_for_pod("a"));
+    let (rules, streams) = (
+        in_both(&lab, "nft", "-S"),
+        probes.clone().map(|it| it.stream()),
+    );
+
+    // 20,480 frontends in each family.
+    let ports = Vec::from_iter((1..=256).map(|port| (Protocol::Tcp, port)));
+    let crowd = Vec::from_iter((1000..1080).map(|number| {
+        let service = Service::new(&format!("s{number}"), number).ports(&ports);
+        service.load_balancer().external_local()
+    }));
+    files.write_list(
+        "crowd.json",
+        crowd.iter().flat_map(|it| it.with_slices([lab.pod("b")])),
+    );
+    for _ in 0..5 {
+        for (service, is_masqueraded) in
+            [(web.clone().external_local(), false), (web.clone(), true)]
+        {
+            files.apply(service);
+            eventually_eq("the policy", is_masqueraded, || {
+                probes[0].answer().source != V4.bridge_ip(1)
+            });
+        }
+    }
+    let last = (crowd[79].lb(V6).ip(), 256).into();
+    lab.outsider().tcp(last).wait_for_pod("b");
+    streams
+        .into_iter()
+        .for_each(|it| it.finish().assert_all_answered());
+    assert_eq!(in_both(&lab, "nft", "-S"), rules);
 }

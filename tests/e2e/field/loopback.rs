@@ -110,3 +110,58 @@ fn a_neighbour_gains_no_way_to_the_nodes_loopback_services() {
         assert_eq!(probe.answer().pod, "private");
     }
 }
+
+/// Under WSL's mirrored networking, Windows' own packets for 127.0.0.1 arrive by an Ethernet link.
+#[test]
+fn a_link_on_which_the_host_itself_routes_loopback_is_left_open() {
+    let lab = Lab::new();
+    let (node, (files, _)) = (lab.node(), web(&lab));
+    let private = at("127.0.0.1", 7000);
+    let _responder = Responder::start(&node.netns, "private", &[private]);
+    let [windows, neighbour] = [Netns::new(), lab.add_host(20)];
+    node.netns.link("loopback0", &windows, "eth0");
+    node.netns.ip("address add 10.9.0.1/24 dev loopback0");
+    node.netns.sysctl("ipv4/conf/loopback0/route_localnet", "1");
+    windows.ip("address add 10.9.0.2/24 dev eth0");
+    let [windows, neighbour] =
+        [(windows, "10.9.0.1"), (neighbour, "10.0.0.11")].map(|(host, via)| {
+            host.sysctl("ipv4/conf/all/route_localnet", "1");
+            host.ip(&format!(
+                "address del 127.0.0.1/8 dev lo\nroute add 127.0.0.0/8 via {via}"
+            ));
+            Client::new(&host, None).tcp(private)
+        });
+
+    let iptables = in_mode("iptables", &lab, &files);
+    for launch in [
+        iptables.clone().arg("--iptables-localhost-nodeports=false"),
+        iptables.clone().under(&READ_ONLY_SYSCTLS),
+        iptables,
+    ] {
+        let _daemon = launch.start();
+        assert_eq!(windows.answer().pod, "private");
+        lab.settle(&files);
+        assert_eq!(neighbour.once(), Outcome::Dropped);
+    }
+}
+
+#[test]
+fn links_that_we_opened_stay_shielded_when_our_record_of_them_is_flushed() {
+    let lab = Lab::new();
+    let (node, (files, _)) = (lab.node(), web(&lab));
+    let launch = in_mode("iptables", &lab, &files).under(&READ_ONLY_SYSCTLS);
+    let mut daemon = launch.start();
+    eventually("the sysctl", || routing_localnet(&lab).contains(&"pod-b"));
+    let private = at("127.0.0.1", 7000);
+    let _responder = Responder::start(&node.netns, "private", &[private]);
+    let pod = &lab.pod("b").netns;
+    pod.sysctl("ipv4/conf/all/route_localnet", "1");
+    pod.ip("address del 127.0.0.1/8 dev lo");
+    let probe = lab.pod("b").client().tcp(private);
+
+    daemon.kill();
+    node.netns.nft("flush ruleset");
+    assert_eq!(probe.answer().pod, "private");
+    daemon.restart();
+    assert_eq!(probe.once(), Outcome::Dropped);
+}

@@ -7,6 +7,7 @@ mod marks;
 mod node_addresses;
 mod open_connections;
 mod refusals;
+mod source_nat;
 mod stale_entries;
 mod stray_segments;
 

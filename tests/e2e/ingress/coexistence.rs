@@ -62,8 +62,7 @@ fn a_program_at_tcx_gets_every_packet_that_is_not_dropped() {
     let web = guarded("web", 1);
     if Kind::automatic() != Kind::Tcx {
         let site = Site::start([&web], &[Kind::Tcx.flag()]);
-        site.daemon.wait_for_log("this kernel has no tcx");
-        return wait_for_hooks(&site, Kind::Nftables, &["eth0"]);
+        return wait_for_hooks(&site, Kind::Tc, &["eth0"]);
     }
     let mut site = Site::start([&web], &["--ingress-interfaces=none"]);
     site.assert_guarded(web.lb(V4));

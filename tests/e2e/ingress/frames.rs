@@ -11,6 +11,7 @@ use etherparse::{
 use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
 use socket2::{Domain, Socket, Type};
 
+use super::Kind;
 use crate::rig::*;
 
 /// The length of each fragment but the last.
@@ -236,9 +237,22 @@ pub struct Witness {
 }
 
 impl Witness {
-    /// Just past the early drop, ahead of the IP stack.
-    pub fn past_the_hook(netns: &Netns, device: &str) -> Self {
+    /// Just past BPF, ahead of the IP stack.
+    pub fn past_bpf(netns: &Netns, device: &str) -> Self {
         Self::at_ingress(netns, device, -100)
+    }
+
+    /// Past every kind of early drop, and ahead of conntrack.
+    pub fn past_the_early_drop(netns: &Netns) -> Self {
+        Self::new(netns, "inet late-witness", "prerouting priority -250")
+    }
+
+    /// The first that a frame meets after this kind of early drop.
+    pub fn past(kind: Option<Kind>, netns: &Netns) -> Self {
+        match kind {
+            Some(Kind::Nftables) => Self::past_the_early_drop(netns),
+            _ => Self::past_bpf(netns, "eth0"),
+        }
     }
 
     pub fn at_ingress(netns: &Netns, device: &str, priority: i32) -> Self {
@@ -246,7 +260,7 @@ impl Witness {
         Self::new(netns, &format!("netdev witness-{device}"), &hook)
     }
 
-    /// In the IP stack, ahead of conntrack, whatever the interface.
+    /// First in the IP stack, whatever the interface.
     pub fn on_arrival(netns: &Netns) -> Self {
         Self::new(netns, "inet witness", "prerouting priority -500")
     }

@@ -1,6 +1,6 @@
 //! Which interfaces get which kind of early drop.
 
-use super::frames::Wire;
+use super::frames::{Wire, Witness};
 use super::{Kind, drops_early, wait_for_early_drop, wait_for_hooks};
 use crate::rig::*;
 use crate::source_ranges::{Site, guarded};
@@ -88,14 +88,27 @@ fn named_interfaces_replace_the_automatic_choice_across_a_restart() {
 fn a_kernel_that_refuses_the_hook_gets_one_warning_and_is_asked_again() {
     // A hook takes no more than this many chains.
     const MOST_CHAINS: usize = 1024;
-    let (lab, web) = (Lab::new(), guarded("web", 1));
-    let chain = |n| format!("chain c{n} {{ type filter hook ingress device eth0 priority 0; }}\n");
-    let chains: String = (0..MOST_CHAINS).map(chain).collect();
-    lab.node()
-        .netns
-        .nft(&format!("table netdev crowd {{\n{chains}}}"));
-
-    let site = Site::start_in(lab, [&web], &[Kind::Nftables.flag()]);
+    let web = guarded("web", 1);
+    let site = Site::start([&web.clone().ranges([""; 0])], &[Kind::Nftables.flag()]);
+    let _witness = Witness::past_the_early_drop(site.netns());
+    let add_chains = |numbers: std::ops::Range<usize>| {
+        let chain = |n| format!("chain c{n} {{ type filter hook prerouting priority 0; }}\n");
+        format!(
+            "table ip crowd {{\n{}}}",
+            String::from_iter(numbers.map(chain))
+        )
+    };
+    // Conntrack and NAT have a few of the places.
+    site.netns().nft(&add_chains(8..MOST_CHAINS));
+    for number in 0..8 {
+        _ = site
+            .netns()
+            .command("nft")
+            .arg(add_chains(number..number + 1))
+            .output()
+            .unwrap();
+    }
+    site.edit(&web);
     let warning = site
         .daemon
         .wait_for_log("cannot drop denied packets at ingress");
@@ -109,7 +122,7 @@ fn a_kernel_that_refuses_the_hook_gets_one_warning_and_is_asked_again() {
         site.assert_guarded(web.lb(family));
     }
 
-    site.netns().nft("delete table netdev crowd");
+    site.netns().nft("delete table ip crowd");
     wait_for_hooks(&site, Kind::Nftables, &["eth0"]);
     wait_for_early_drop(&site, &Wire::to_node(&site.lab), &web);
     let log = site.daemon.log();
@@ -138,12 +151,10 @@ fn cap_bpf_is_enough_for_bpf_and_without_it_nftables_stands_in() {
     let web = guarded("web", 1);
     let mut site = Site::start([&web], &["--ingress-interfaces=none"]);
     for kind in Kind::in_bpf() {
-        for (capabilities, expected) in [("+net_admin,+bpf", kind), ("+net_admin", Kind::Nftables)]
-        {
+        for (lacking, expected) in [("sys_admin", kind), ("bpf", Kind::Nftables)] {
             site.daemon.kill();
             let launch = site.lab.node().sluice(&site.files).arg(kind.flag());
-            let bounds = format!("--bounding-set=-all,{capabilities}");
-            site.daemon = launch.under(&["setpriv", &bounds]).start();
+            site.daemon = launch.lacking(lacking).start();
             wait_for_hooks(&site, expected, &["eth0"]);
             wait_for_early_drop(&site, &Wire::to_node(&site.lab), &web);
             site.edit(&web);

@@ -1,5 +1,6 @@
-//! The early drop, in BPF and at the nftables ingress hook.
+//! The early drop, in BPF and in nftables.
 
+mod classic;
 mod coexistence;
 mod counts;
 pub mod frames;
@@ -22,6 +23,7 @@ use frames::{Packet, Shape, Wire, Witness};
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Tcx,
+    Tc,
     Xdp,
     Nftables,
 }
@@ -30,8 +32,8 @@ impl Kind {
     /// Those that this kernel has, beginning with the one that `auto` picks.
     pub fn all() -> Vec<Self> {
         match KernelVersion::current().unwrap() >= KernelVersion::new(6, 6, 0) {
-            true => vec![Self::Tcx, Self::Nftables, Self::Xdp],
-            false => vec![Self::Nftables, Self::Xdp],
+            true => vec![Self::Tcx, Self::Tc, Self::Nftables, Self::Xdp],
+            false => vec![Self::Tc, Self::Nftables, Self::Xdp],
         }
     }
 
@@ -46,15 +48,17 @@ impl Kind {
     pub fn flag(self) -> &'static str {
         match self {
             Self::Tcx => "--early-drop=tcx",
+            Self::Tc => "--early-drop=tc",
             Self::Xdp => "--early-drop=xdp",
             Self::Nftables => "--early-drop=nftables",
         }
     }
 
     /// As the metrics have it, on a veth.
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Tcx => "tcx",
+            Self::Tc => "tc",
             Self::Xdp => "xdp-driver",
             Self::Nftables => "nftables",
         }
@@ -62,9 +66,13 @@ impl Kind {
 
     /// Whether it drops more than SYNs, which takes a kernel with conntrack built in.
     pub fn asks_conntrack(self) -> bool {
-        let btf = || std::fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
-        self != Self::Nftables && memchr::memmem::find(&btf(), b"bpf_skb_ct_lookup").is_some()
+        self != Self::Nftables && conntrack_is_built_in()
     }
+}
+
+pub fn conntrack_is_built_in() -> bool {
+    let btf = std::fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
+    memchr::memmem::find(&btf, b"bpf_skb_ct_lookup").is_some()
 }
 
 /// The kind of early drop on each interface that has one, by the metrics.
@@ -78,10 +86,10 @@ fn hooked(site: &Site) -> BTreeMap<String, String> {
     metrics.lines().filter_map(entry).collect()
 }
 
-/// Whether a denied SYN on this wire dies before the IP stack. An admitted one must get there.
+/// Whether a denied SYN on this wire dies before conntrack. An admitted one must get there.
 fn drops_early(site: &Site, wire: &Wire, web: &Service) -> bool {
     static PORT: AtomicU16 = AtomicU16::new(2000);
-    let stack = Witness::on_arrival(site.netns());
+    let stack = Witness::past_the_early_drop(site.netns());
     let [denied, admitted] = [unlisted(V4), listed(V4)].map(|source| Packet {
         source: SocketAddr::new(source, PORT.fetch_add(1, Ordering::Relaxed)),
         target: web.lb(V4),
@@ -103,18 +111,18 @@ pub fn wait_for_early_drop(site: &Site, wire: &Wire, web: &Service) {
 
 /// Exactly these interfaces have an early drop, and nftables has no hook beside them.
 #[track_caller]
-fn wait_for_hooks(site: &Site, kind: Kind, names: &[&str]) {
+pub fn wait_for_hooks(site: &Site, kind: Kind, names: &[&str]) {
     let expected = names
         .iter()
         .map(|&it| (it.to_owned(), kind.name().to_owned()));
     eventually_eq("the hooked interfaces", expected.collect(), || hooked(site));
-    let chains = if kind == Kind::Nftables {
+    let rules = if kind == Kind::Nftables {
         names.len()
     } else {
         0
     };
-    eventually_eq("the ingress chains", chains, || {
+    eventually_eq("the links of the nftables hook", rules, || {
         let table = site.netns().nft(&format!("list table {}", ruleset::TABLE));
-        table.matches("hook ingress").count()
+        table.matches("\tiif ").count()
     });
 }

@@ -104,7 +104,7 @@ impl Trial {
             wait_for_hooks(&site, kind, &["eth0"]);
         }
         let (wire, pod) = (Wire::to_node(&site.lab), &site.lab.pod("a").netns);
-        let stack = Witness::past_the_hook(site.netns(), "eth0");
+        let stack = Witness::past_the_early_drop(site.netns());
         let arrivals = Witness::on_arrival(pod);
         // The pod's resets would end some conntrack entries sooner than others.
         pod.nft("table inet mute { chain c { type filter hook input priority 0; meta l4proto { tcp, udp } drop; }; }");
@@ -159,18 +159,12 @@ fn random_frames_fare_alike_with_every_early_drop_and_with_none() {
         let (fate, site) = trial.run(Some(kind));
         let mut astray = trial.astray(&fate.reached_the_pod, &expected.reached_the_pod);
         astray.extend(trial.astray(&fate.tracked, &expected.tracked));
-        // The kernel itself loses these at any `inet` ingress chain.
-        astray.retain(|packet| {
-            let traits = packet.shape.traits();
-            let is_lost = packet.source.is_ipv6() && traits.fragmented && traits.options > 0;
-            !(kind == Kind::Nftables && is_lost)
-        });
         assert!(astray.is_empty(), "{kind:?}, seed {seed}: {astray:#?}");
         assert!(
             fate.died_early > expected.died_early + 20,
             "{kind:?}: {fate:?}"
         );
-        sites.extend((kind != Kind::Nftables).then_some(site));
+        sites.push(site);
     }
     wait::retry(wait::deadline(), "the denials to be counted alike", || {
         let (expected, counted) = (

@@ -3,6 +3,8 @@
 
 use std::net::SocketAddr;
 
+use nix::sys::signal::Signal;
+
 use super::frames::Wire;
 use super::{Kind, wait_for_early_drop};
 use crate::rig::responder::Responder;
@@ -26,6 +28,17 @@ fn replies_arrive(args: &[&str]) -> Vec<bool> {
     let site = Site::start([&web], args);
     wait_for_early_drop(&site, &Wire::to_node(&site.lab), &web);
     let (_server, servers) = serve_outside(&site);
+    source_nat_to(&site, &web);
+    let client = site.lab.pod("b").client();
+    let probes = servers.map(|server| PROTOCOLS.map(|it| client.probe(it, server)));
+    let arrive = probes
+        .as_flattened()
+        .iter()
+        .map(|probe| probe.once().pod() == Some("server"));
+    arrive.collect()
+}
+
+fn source_nat_to(site: &Site, web: &Service) {
     site.netns().nft(&format!(
         "table inet egress {{
             chain postrouting {{
@@ -37,19 +50,48 @@ fn replies_arrive(args: &[&str]) -> Vec<bool> {
         web.lb(V4),
         web.lb(V6),
     ));
-    let client = site.lab.pod("b").client();
-    let probes = servers.map(|server| PROTOCOLS.map(|it| client.probe(it, server)));
-    let arrive = probes
-        .as_flattened()
-        .iter()
-        .map(|probe| probe.once().pod() == Some("server"));
-    arrive.collect()
 }
 
 #[test]
 fn replies_reach_a_pod_that_is_source_natted_to_the_frontend() {
     for kind in Kind::all() {
         assert_eq!(replies_arrive(&[kind.flag()]), [true; 4], "{kind:?}");
+    }
+}
+
+#[test]
+fn replies_in_another_conntrack_zone_arrive_from_the_very_first_and_across_a_restart() {
+    let web = guarded("web", 1);
+    let asks_conntrack = |site: &Site| site.daemon.metric("sluice_early_drop_asks_conntrack");
+    for zone in ["ct zone", "ct reply zone"] {
+        let mut site = Site::start([&web], &["--ingress-interfaces=none"]);
+        site.daemon.kill();
+        site.daemon = site.lab.node().sluice(&site.files).with_sys_admin().start();
+        wait_for_early_drop(&site, &Wire::to_node(&site.lab), &web);
+        let (_server, [server, _]) = serve_outside(&site);
+        source_nat_to(&site, &web);
+        site.netns().nft(&format!(
+            "table inet cni {{
+                chain zones {{
+                    type filter hook prerouting priority raw
+                    th dport 7000 {zone} set 7
+                    th sport 7000 {zone} set 7
+                }}
+            }}"
+        ));
+        assert_eq!(asks_conntrack(&site), Some(1.0));
+
+        // A daemon that is stopped cannot be what spares the reply.
+        site.daemon.signal(Signal::SIGSTOP);
+        let flow = site.lab.pod("b").client().udp(server).connect();
+        assert_eq!(flow.ask().pod(), Some("server"), "{zone}");
+        site.daemon.signal(Signal::SIGCONT);
+        eventually_eq("the metric", Some(0.0), || asks_conntrack(&site));
+
+        site.daemon.restart();
+        wait_for_early_drop(&site, &Wire::to_node(&site.lab), &web);
+        assert_eq!(flow.ask().pod(), Some("server"), "{zone}");
+        site.assert_guarded(web.lb(V4));
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde_json::json;
 
 use super::frames::{Packet, Shape, Traits, Wire, Witness};
-use super::{Kind, hooked, wait_for_early_drop};
+use super::{Kind, hooked, wait_for_early_drop, wait_for_hooks};
 use crate::rig::*;
 use crate::source_ranges::{Site, guarded, listed, unlisted};
 
@@ -93,20 +93,26 @@ pub fn assert_passed(witness: &Witness, cases: &[Case], should_pass: impl Fn(&Ca
 }
 
 /// `dies_early` is asked about the denied packets that look untagged and are for this host.
-fn send_every_case(args: &[&str], dies_early: impl Fn(Traits) -> bool) {
+fn send_every_case(kind: Option<Kind>, args: &[&str], dies_early: impl Fn(Traits) -> bool) {
     let services = neighbours();
-    let site = Site::start(&services, args);
+    let flag = kind.map_or("--ingress-interfaces=none", Kind::flag);
+    let site = Site::start(&services, &[&[flag], args].concat());
     let (wire, cases) = (Wire::to_node(&site.lab), cases(&services[0]));
     if dies_early(Shape::Syn.traits()) {
         wait_for_early_drop(&site, &wire, &services[0]);
     }
-    let stack = Witness::past_the_hook(site.netns(), "eth0");
+    let stack = Witness::past(kind, site.netns());
     let pod = Witness::on_arrival(&site.lab.pod("a").netns);
     cases.iter().for_each(|case| wire.send(&case.packet));
     assert_passed(&stack, &cases, |case| {
         let traits = case.packet.shape.traits();
+        if kind == Some(Kind::Nftables) {
+            // The IP stack takes no frame for another host or VLAN, and knows no priority tag.
+            let is_taken = !traits.for_another_host && traits.tag.unwrap_or(0) == 0;
+            return is_taken && !(case.is_denied && dies_early(traits));
+        }
         // A veth carries the tag beside the frame, as a card does that strips it.
-        let shows_tag = traits.tag.is_some() && !args.contains(&Kind::Xdp.flag());
+        let shows_tag = traits.tag.is_some() && kind != Some(Kind::Xdp);
         let is_plainly_ours = !shows_tag && !traits.for_another_host;
         !(case.is_denied && is_plainly_ours && dies_early(traits))
     });
@@ -117,7 +123,7 @@ fn send_every_case(args: &[&str], dies_early: impl Fn(Traits) -> bool) {
 fn by_default_only_what_cannot_be_a_reply_dies_early_and_the_rest_arrive() {
     for kind in Kind::all() {
         let asks_conntrack = kind.asks_conntrack();
-        send_every_case(&[kind.flag()], |traits| {
+        send_every_case(Some(kind), &[], |traits| {
             traits.tcp_flags.is_some() || (asks_conntrack && !traits.fragmented)
         });
     }
@@ -126,7 +132,7 @@ fn by_default_only_what_cannot_be_a_reply_dies_early_and_the_rest_arrive() {
 #[test]
 fn a_stateless_early_drop_takes_every_denied_packet_that_it_can_read() {
     for kind in Kind::all() {
-        send_every_case(&[kind.flag(), "--early-drop-stateless"], |traits| {
+        send_every_case(Some(kind), &["--early-drop-stateless"], |traits| {
             kind == Kind::Nftables || !traits.fragmented
         });
     }
@@ -134,14 +140,14 @@ fn a_stateless_early_drop_takes_every_denied_packet_that_it_can_read() {
 
 #[test]
 fn without_an_early_drop_the_same_frames_arrive() {
-    send_every_case(&["--ingress-interfaces=none"], |_| false);
+    send_every_case(None, &[], |_| false);
 }
 
-/// The kernel may drop these on entering any `inet` ingress chain, even an empty one.
+/// The kernel would drop these on entering any `inet` ingress chain, even an empty one.
 #[test]
-fn bpf_loses_no_ipv6_fragments_that_begin_with_an_extension_header() {
+fn no_kind_loses_ipv6_fragments_that_begin_with_an_extension_header() {
     let web = guarded("web", 1).external_local();
-    for kind in Kind::in_bpf() {
+    for kind in Kind::all() {
         let site = Site::start([&web], &[kind.flag()]);
         let (pod, wire) = (
             Witness::on_arrival(&site.lab.pod("a").netns),
@@ -217,6 +223,45 @@ fn bridge_the_uplink(kind: Kind) {
     });
 }
 
+/// With `br_netfilter`, a bridge receives a frame only after its translation.
+#[test]
+fn a_node_whose_address_is_on_a_bridge_has_the_same_verdicts_and_says_what_drops() {
+    // Its backend is another Service's guarded frontend, which the client did not dial.
+    let (web, relay) = (guarded("web", 1), Service::new("relay", 2).load_balancer());
+    for bridge_calls_netfilter in ["1", "0"] {
+        let lab = Lab::new();
+        let node = lab.node().netns.clone();
+        node.ip("link add br0 up type bridge
+             link set eth0 master br0
+             address flush dev eth0
+             address add 10.0.0.11/24 dev br0
+             route replace default via 10.0.0.1");
+        node.sysctl("bridge/bridge-nf-call-iptables", bridge_calls_netfilter);
+        lab.outside.ip("neighbour flush all");
+        let behind = SocketAddr::new(lab.pod("b").ip(V4), lab::POD_PORT);
+        let shadow = Service::new("shadow", 3)
+            .only(V4)
+            .load_balancer()
+            .ranges(["203.0.113.0/24"]);
+        let shadow = (shadow.ports(&[(Protocol::Tcp, behind.port())]))
+            .patch(json!({"status": {"loadBalancer": {"ingress": [{"ip": behind.ip()}]}}}));
+        let site = Site::start_in(lab, [&web, &shadow], &[]);
+        site.files.apply_all(relay.with_slices([site.lab.pod("b")]));
+
+        wait_for_hooks(&site, Kind::Nftables, &["br0"]);
+        wait_for_early_drop(
+            &site,
+            &Wire::new((&site.lab.outside, "eth0"), (&node, "br0")),
+            &web,
+        );
+        site.assert_guarded(web.lb(V4));
+        site.lab
+            .client(unlisted(V4))
+            .tcp(relay.lb(V4))
+            .wait_for_pod("b");
+    }
+}
+
 #[test]
 #[ignore = "needs VLAN devices (8021q)"]
 fn a_vlan_device_is_hooked_and_its_parent_leaves_it_alone() {
@@ -226,7 +271,7 @@ fn a_vlan_device_is_hooked_and_its_parent_leaves_it_alone() {
         .ip("link add link eth0 name eth0.7 up type vlan id 7
          address add 10.7.0.11/24 dev eth0.7");
     eventually("the VLAN to be hooked", || hooked(&site).len() == 2);
-    let parent = Witness::past_the_hook(site.netns(), "eth0");
+    let parent = Witness::past_bpf(site.netns(), "eth0");
     let stack = Witness::on_arrival(site.netns());
     let pod = Witness::on_arrival(&site.lab.pod("a").netns);
     for (source, port) in [(unlisted(V4), 1000), (listed(V4), 1001)] {

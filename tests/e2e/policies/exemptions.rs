@@ -73,3 +73,48 @@ fn pods_that_are_known_only_by_their_interface_are_exempt() {
         assert!(!is_admitted(lab.outsider().tcp(web.lb(family))));
     }
 }
+
+/// Antrea steers its pods' egress by a default route through their own gateway link.
+#[test]
+fn a_default_route_in_a_side_table_makes_a_second_uplink_face_outside_but_no_pods_link() {
+    let web = balancer("web", 1);
+    let lab = Lab::new();
+    let (node, files) = (lab.node(), manifests(&lab, [&web]));
+    files.apply(list("bogons", &["10.0.0.0/8"]));
+    files.apply(policy("bogons", json!({"deny": ["bogons"]})));
+    let uplink = Netns::new();
+    node.netns.link("eth1", &uplink, "eth0");
+    node.netns.ip("address add 172.31.0.1/24 dev eth1
+         route add default dev pod-b table 100
+         route add default via 172.31.0.2 table 101
+         rule add to 10.244.200.1 lookup 101");
+    uplink.ip("address add 172.31.0.2/24 dev eth0
+         address add 10.244.200.1 dev lo
+         route add default via 172.31.0.1");
+    let forged = probe::Client::new(&uplink, Some(lab::ip("10.244.200.1"))).tcp(web.lb(V4));
+    let _daemon = node.sluice(&files).start();
+
+    assert_eq!(lab.pod("b").client().tcp(web.lb(V4)).answer().pod, "a");
+    assert!(!is_admitted(forged.clone()));
+    for (link, verdict) in [("pod-b", "\"forward\""), ("eth1", "\"drop\"")] {
+        let to = format!("--to={}", web.lb(V4));
+        let explain =
+            daemon::Launch::bare(&node.netns).args(["explain", "--from=10.244.2.1", &to, "-ojson"]);
+        let output = explain
+            .arg(format!("--interface={link}"))
+            .command()
+            .output()
+            .unwrap();
+        let answer = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(
+            answer
+                .split("\"verdict\": ")
+                .nth(1)
+                .map(|it| it.starts_with(verdict)),
+            Some(true),
+            "{answer}"
+        );
+    }
+    files.delete(policy("bogons", json!({})));
+    forged.wait_for_pod("a");
+}

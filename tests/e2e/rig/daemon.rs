@@ -5,6 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+
 use super::api_server::asset;
 use super::http::Response;
 use super::lab::CLUSTER_CIDR;
@@ -28,7 +30,7 @@ impl Node {
         let launch = Launch {
             program: asset("kube-proxy"),
             ready_path: "/livez",
-            ..Launch::bare(&self.netns)
+            ..Launch::bare(&self.netns).as_root()
         };
         self.with_defaults(launch, api)
             .arg(format!("--proxy-mode={mode}"))
@@ -50,6 +52,8 @@ pub struct Launch {
     netns: Netns,
     program: PathBuf,
     ready_path: &'static str,
+    /// All that the program has, each with its name for `setpriv`. `None` is all of root's.
+    capabilities: Option<Vec<(CapabilitySet, &'static str)>>,
     argv0: Option<String>,
     wrapper: Vec<String>,
     args: Vec<String>,
@@ -57,12 +61,16 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// kube-sluice with no arguments.
+    /// kube-sluice with no arguments, and the capabilities that the manifests grant.
     pub fn bare(netns: &Netns) -> Self {
         Self {
             netns: netns.clone(),
             program: KUBE_SLUICE.into(),
             ready_path: "/readyz",
+            capabilities: Some(vec![
+                (CapabilitySet::NET_ADMIN, "net_admin"),
+                (CapabilitySet::BPF, "bpf"),
+            ]),
             argv0: None,
             wrapper: Vec::new(),
             args: Vec::new(),
@@ -97,13 +105,40 @@ impl Launch {
         self
     }
 
+    /// As `sudo` runs a command.
+    #[expect(clippy::wrong_self_convention, reason = "it is no conversion")]
+    pub fn as_root(mut self) -> Self {
+        self.capabilities = None;
+        self
+    }
+
+    /// As the chart's `bpfConntrack` starts it.
+    pub fn with_sys_admin(mut self) -> Self {
+        let capabilities = self.capabilities.get_or_insert_default();
+        capabilities.push((CapabilitySet::SYS_ADMIN, "sys_admin"));
+        self
+    }
+
+    pub fn unprivileged(mut self) -> Self {
+        self.capabilities = Some(Vec::new());
+        self
+    }
+
+    /// Takes a capability away, by its name for `setpriv`.
+    pub fn lacking(mut self, name: &str) -> Self {
+        self.capabilities
+            .get_or_insert_default()
+            .retain(|it| it.1 != name);
+        self
+    }
+
     /// The name that it is started by.
     pub fn argv0(mut self, name: &str) -> Self {
         self.argv0 = Some(name.to_owned());
         self
     }
 
-    /// Runs it through a program that executes its arguments, such as `setpriv`.
+    /// Runs it through a program that executes its arguments, such as `unshare`. That one is root.
     pub fn under(mut self, wrapper: &[&str]) -> Self {
         self.wrapper = wrapper.iter().map(|&word| word.to_owned()).collect();
         self
@@ -116,10 +151,32 @@ impl Launch {
 
     /// For a run that ends by itself: call `output` on this.
     pub fn command(&self) -> Command {
-        let wrapper = self.wrapper.iter().map(PathBuf::from);
-        let mut words = wrapper.chain([self.program.clone()]);
+        let mut wrapper = self.wrapper.clone();
+        if let (Some(capabilities), false) = (&self.capabilities, wrapper.is_empty()) {
+            let kept = String::from_iter(capabilities.iter().map(|it| format!(",+{}", it.1)));
+            wrapper.extend(["setpriv".into(), format!("--bounding-set=-all{kept}")]);
+        }
+        let mut words = wrapper
+            .iter()
+            .map(PathBuf::from)
+            .chain([self.program.clone()]);
         let mut command = self.netns.command(words.next().unwrap());
         command.args(words).args(&self.args).envs(self.env.clone());
+        // `setpriv` could not give the program another name.
+        if let (Some(capabilities), true) = (&self.capabilities, wrapper.is_empty()) {
+            let kept = CapabilitySet::from_iter(capabilities.iter().map(|it| it.0));
+            let unwanted = CapabilitySet::all()
+                .iter_names()
+                .filter(move |it| !kept.contains(it.1));
+            let unwanted = Vec::from_iter(unwanted.map(|it| it.1));
+            let limit = move || {
+                Ok(unwanted
+                    .iter()
+                    .try_for_each(|it| remove_capability_from_bounding_set(*it))?)
+            };
+            // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
+            unsafe { command.pre_exec(limit) };
+        }
         if let Some(name) = &self.argv0 {
             command.arg0(name);
         }

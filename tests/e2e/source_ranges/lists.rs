@@ -79,7 +79,7 @@ fn ranges_reach_both_ends_of_the_address_space() {
     let site = Site::start(&services, &[]);
     let (wire, witness) = (
         Wire::to_node(&site.lab),
-        Witness::past_the_hook(site.netns(), "eth0"),
+        Witness::past_bpf(site.netns(), "eth0"),
     );
     let (mut port, mut expected) = (1000, Vec::new());
     for (family, distance) in Family::BOTH

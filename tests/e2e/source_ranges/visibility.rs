@@ -230,8 +230,8 @@ fn the_denial_log_is_limited_for_each_service_and_overall() {
 fn nothing_is_logged_unless_asked_for() {
     let site = Site::start([&guarded("web", 1)], &[]);
     let table = site.netns().nft(&format!("list table {}", ruleset::TABLE));
-    assert!(
-        table.contains("default/web") && !table.contains(" log "),
-        "{table}"
-    );
+    assert!(table.contains("default/web"), "{table}");
+    // That one tells BPF of conntrack zones.
+    let mut logging = table.lines().filter(|it| it.contains(" log "));
+    assert!(logging.all(|it| it.contains("ct zone != 0")), "{table}");
 }

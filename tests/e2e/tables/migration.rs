@@ -1,4 +1,4 @@
-//! This release takes over from format 1 under traffic, and gives way to it again.
+//! This release takes over from each earlier one under traffic, and gives way to format 1 again.
 
 use std::time::{Duration, Instant};
 
@@ -133,4 +133,53 @@ fn cleanup_removes_both_formats() {
         .unwrap();
     assert!(cleanup.status.success(), "{cleanup:?}");
     assert_eq!(node.netns().nft("list tables"), "");
+}
+
+/// That release has an `inet` ingress chain, masquerades elsewhere, and opens iptables with a rule
+/// for each frontend and health-check port.
+#[test]
+fn an_upgrade_from_the_first_release_of_format_2_loses_nothing_and_leaves_nothing() {
+    let in_iptables_mode =
+        |launch: Launch| launch.args(["--proxy-mode=iptables", "--early-drop=nftables"]);
+    let earlier =
+        |launch| in_iptables_mode(launch).program(api_server::asset("kube-sluice-d9582a5"));
+    let lab = Lab::new();
+    lab.node()
+        .netns
+        .exec("iptables", &["-P", "FORWARD", "DROP"], "");
+    let mut node = Served::start_in(lab, earlier);
+    let sticky = Service::new("sticky", 3).affinity(3600);
+    let local = Service::new("local", 4).load_balancer().external_local();
+    for service in [&sticky, &local] {
+        node.files
+            .apply_all(service.with_slices(&node.lab.node().pods));
+    }
+    let probes = [
+        node.allowed(V4),
+        node.allowed(V6),
+        node.lab.outsider().tcp(local.lb(V4)),
+    ];
+    probes.iter().for_each(|probe| _ = probe.wait_for_answer());
+    let pinned = pins(&node.lab, &sticky);
+    let traces = |node: &Served| {
+        let iptables = node.netns().exec("iptables", &["-S"], "");
+        let table = node.netns().nft(&format!("list table {TABLE}"));
+        [
+            iptables.contains("--ctorigdst"),
+            table.contains("hook ingress"),
+        ]
+    };
+    assert_eq!(traces(&node), [true; 2]);
+
+    let open = node.allowed(V4).connect();
+    let (served, denied) = (probes.map(|it| it.stream()), node.denied(V4).stream());
+    node.daemon.kill();
+    node.daemon = in_iptables_mode(node.lab.node().sluice(&node.files)).start();
+    eventually_eq("its traces to go", [false; 2], || traces(&node));
+    assert_eq!(pins(&node.lab, &sticky), pinned);
+    assert!(open.ask().pod().is_some());
+    served
+        .into_iter()
+        .for_each(|it| it.finish().assert_all_answered());
+    denied.finish().assert_all_dropped();
 }

@@ -10,7 +10,9 @@ mod sets;
 #[cfg(test)]
 mod tests;
 mod writer;
+mod zones;
 
 pub use drops::Drops;
-pub use program::{Attachment, Hook, LoadError, Program};
+pub use program::{Attachment, Hook, KERNEL_FUNCTIONS, Program};
 pub use writer::Writer;
+pub use zones::{Zones, has_connection_in_another_zone};

@@ -61,6 +61,12 @@ impl Pauses {
         maps.write_state();
     }
 
+    pub fn set_asks_conntrack(&self, asks: bool) {
+        let mut maps = self.lock();
+        maps.state.asks_conntrack = asks.into();
+        maps.write_state();
+    }
+
     #[cfg(test)]
     pub fn any(&self) -> bool {
         self.lock().waiting.iter().any(|&count| count > 0)

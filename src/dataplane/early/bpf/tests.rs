@@ -12,6 +12,7 @@ use ipnet::IpNet;
 use super::{Drops, Hook, Program, Writer};
 use crate::dataplane::early::EarlySettings;
 use crate::dataplane::early::guarded::{GuardGroup, GuardedService, NodeAddresses, ranges};
+use crate::host::with_shipped_capabilities;
 use crate::model::{Family, ObjectId, PerFamily, Protocol};
 use crate::policy::{Check, Effect, FrontendKey, Guard, ListName, ListTest, Ranges};
 
@@ -23,8 +24,7 @@ struct Node {
 
 impl Node {
     fn new() -> Self {
-        // A kernel without tcx can still run the program on a frame.
-        let program = Program::load_best(Hook::Tcx);
+        let program = with_shipped_capabilities(|| Program::load(Hook::Tcx, None)).unwrap();
         Self::with(program.expect("BPF needs root"), &EarlySettings::default())
     }
 
@@ -319,7 +319,10 @@ fn without_conntrack_only_the_stateless_flag_drops_what_could_be_a_reply() {
             stateless,
             ..EarlySettings::default()
         };
-        let mut node = Node::with(Program::load_calling(Hook::Tcx, None).unwrap(), &settings);
+        let mut node = Node::with(
+            Program::load_without_conntrack(Hook::Tc).unwrap(),
+            &settings,
+        );
         node.writer.set_node(NodeAddresses {
             own: networks(&["10.0.0.1/32"]),
             ..NodeAddresses::default()

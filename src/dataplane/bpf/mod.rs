@@ -1,0 +1,13 @@
+//! Loads BPF programs and attaches them to links. Knows nothing of what they do.
+
+mod kernel_functions;
+mod object;
+mod syscall;
+mod tc_filter;
+
+pub use kernel_functions::{ConntrackModule, KernelFunctions};
+pub use object::{LoadError, Object};
+#[cfg(test)]
+pub use syscall::run_on_frame;
+pub use syscall::{Hook, ProgramKind, attach, has_tcx};
+pub use tc_filter::{TcFilter, remove_tc_filters};
