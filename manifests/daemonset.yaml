@@ -27,6 +27,10 @@ spec:
       # The cluster's DNS is a Service, so the API server's name must resolve without it.
       dnsPolicy: Default
       enableServiceLinks: false
+      # On a node with SELinux, an ordinary container may not use BPF.
+      securityContext:
+        seLinuxOptions:
+          type: spc_t
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
@@ -85,3 +89,9 @@ spec:
             add: [NET_ADMIN, BPF]
           seccompProfile:
             type: RuntimeDefault
+        volumeMounts:
+        - {name: xtables-lock, mountPath: /run/xtables.lock}
+      # Writers of iptables-legacy take turns by this file, as each replaces a whole table.
+      volumes:
+      - name: xtables-lock
+        hostPath: {path: /run/xtables.lock, type: FileOrCreate}

@@ -28,6 +28,7 @@ configMapGenerator:
 components:
 # - components/from-kube-proxy
 # - components/admission-policy
+# - components/bpf-conntrack
 # - components/canary
 # - components/conntrack
 # - components/monitoring

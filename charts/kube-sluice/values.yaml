@@ -30,14 +30,20 @@ rollout:
   canary: false
   maxUnavailable: 1
 
-# Installs SourceRangeList and SourceRangePolicy. Uninstalling keeps them.
+# Installs SourceRangeList and SourceRangePolicy. Uninstalling keeps them, and those that
+# something else has installed are left alone.
 crds: true
 # Grants CAP_BPF, for the early drop in BPF. Without it, nftables does that job.
 bpf: true
+# Lets BPF drop denied UDP too where conntrack is a module. The daemon then starts with
+# CAP_SYS_ADMIN, and gives it up before it reads any input.
+bpfConntrack: false
+# On a node with SELinux, an ordinary container may not use BPF.
+seLinuxType: spc_t
 # Sets the conntrack sysctls as kube-proxy does, from a privileged init container.
 conntrack: true
-# Mounts the node's /run/xtables.lock, for a firewall in iptables-legacy that drops by default.
-xtablesLock: false
+# Mounts the node's /run/xtables.lock, to take turns with other writers of iptables-legacy.
+xtablesLock: true
 
 # Refuses invalid ranges and annotations. Needs Kubernetes 1.31.
 admissionPolicy:

@@ -49,8 +49,8 @@ check_drift() {
     local base=(--set "sourceRangeMode=strict,kubeProxy.mode=nftables,conntrack=false")
     same_objects "from-kube-proxy conntrack"
     same_objects "" "${base[@]}"
-    same_objects "admission-policy canary monitoring" "${base[@]}" \
-        --set admissionPolicy.enabled=true,rollout.canary=true,monitoring.enabled=true
+    same_objects "admission-policy bpf-conntrack canary monitoring" "${base[@]}" \
+        --set admissionPolicy.enabled=true,bpfConntrack=true,rollout.canary=true,monitoring.enabled=true
     same_objects cleanup "${base[@]}" --set cleanup=true
     ! (same_objects "" "${base[@]}" --set bpf=false) &>/dev/null || die "the comparison misses a difference"
     proved "the chart makes the same objects as the kustomization, with each component"
@@ -71,8 +71,8 @@ refused() {
 check_values() {
     local config='.metadata.annotations["kube-sluice.dev/config"]' daemon='.spec.containers[0]'
     pod_has "$daemon.securityContext.capabilities.add == [\"NET_ADMIN\"]" --set bpf=false
-    pod_has "[.spec.volumes[].hostPath.path, $daemon.volumeMounts[].mountPath] == [\"/run/xtables.lock\", \"/run/xtables.lock\"]" \
-        --set xtablesLock=true
+    pod_has "[.spec.volumes, $daemon.volumeMounts] == [null, null]" --set xtablesLock=false
+    pod_has '.spec.securityContext.seLinuxOptions.type == "super_t"' --set seLinuxType=super_t
     pod_has '.spec | .tolerations == [{key: "edge"}] and .imagePullSecrets == [{name: "login"}]' \
         --set 'tolerations[0].key=edge,image.pullSecrets={login}'
     pod_has "$daemon | .resources.limits.memory == \"1Gi\" and .args[-1] == \"-v=3\"" \

@@ -37,6 +37,13 @@ capabilities:
 
 {{- define "kube-sluice.daemonContainers" }}
 {{- $config := include "kube-sluice.config" . }}
+{{- $capabilities := list "NET_ADMIN" }}
+{{- if .Values.bpf }}
+{{- $capabilities = append $capabilities "BPF" }}
+{{- if .Values.bpfConntrack }}
+{{- $capabilities = append $capabilities "SYS_ADMIN" }}
+{{- end }}
+{{- end }}
 {{- if .Values.conntrack }}
 initContainers:
 - name: conntrack
@@ -106,7 +113,7 @@ containers:
   resources: {{- toYaml .Values.resources | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError
   securityContext:
-    {{- include "kube-sluice.securityContext" (ternary (list "NET_ADMIN" "BPF") (list "NET_ADMIN") .Values.bpf) | nindent 4 }}
+    {{- include "kube-sluice.securityContext" $capabilities | nindent 4 }}
     seccompProfile:
       type: RuntimeDefault
   {{- include "kube-sluice.mounts" . }}

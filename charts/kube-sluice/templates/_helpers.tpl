@@ -41,3 +41,18 @@ the file's path, and fields to merge into each object.
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/*
+Prints something if the file's CRD is in the cluster and is not this release's, since Helm refuses
+to install over that. It takes a list: the root context, and the file's path.
+*/}}
+{{- define "kube-sluice.isAnothersCRD" }}
+{{- $root := index . 0 }}
+{{- with dig "metadata" "name" "" ($root.Files.Get (index . 1) | fromYaml) }}
+{{- with lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" . }}
+{{- $name := dig "metadata" "annotations" "meta.helm.sh/release-name" "" . }}
+{{- $namespace := dig "metadata" "annotations" "meta.helm.sh/release-namespace" "" . }}
+{{- if or (ne $name $root.Release.Name) (ne $namespace $root.Release.Namespace) }}yes{{ end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -34,6 +34,9 @@ spec:
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
+      securityContext:
+        seLinuxOptions:
+          type: {{ .Values.seLinuxType | default "spc_t" | quote }}
       {{- $selector := merge dict .Values.nodeSelector (dict "kubernetes.io/os" "linux") }}
       {{- if .Values.rollout.canary }}
       {{- $_ := set $selector "kube-sluice/canary" "true" }}

@@ -11,6 +11,8 @@
       capabilities:
         drop: [ALL]
         add: [NET_ADMIN]
+    volumeMounts:
+    - {name: xtables-lock, mountPath: /run/xtables.lock}
 # A DaemonSet's pod may not end, so this one idles, and is ready once its node is clean.
 - op: replace
   path: /spec/template/spec/containers

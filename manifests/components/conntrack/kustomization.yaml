@@ -18,3 +18,5 @@ patches:
             securityContext:
               privileged: true
               readOnlyRootFilesystem: true
+            volumeMounts:
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
