@@ -17,21 +17,17 @@ die() {
 
 proved() { echo "ok: $*"; }
 
-have() { command -v "$1" >/dev/null; }
+# shellcheck source=scripts/debian.sh
+source scripts/debian.sh
 
 need_root() { ((EUID == 0)) || die "run this as root"; }
 
-# Unpacks Debian packages under $debian. Installing them would start servers, add a kernel to the
-# boot menu, or remove Docker's containerd.
+# Unpacks Debian packages under $debian, unless they are there.
 unpack() {
     local package
     for package; do
         [[ -d $debian/unpacked/$package ]] && continue
-        mkdir -p "$debian/download"
-        (cd "$debian/download" && apt-get download -qq "$package") ||
-            die "cannot download $package; this needs Debian 12, after apt-get update"
-        dpkg-deb -x "$debian/download/$package"_*.deb "$debian"
-        rm -r "$debian/download"
+        unpack_into "$debian" "$package" || die "cannot download $package; this needs Debian 12"
         mkdir -p "$debian/unpacked/$package"
     done
 }
@@ -40,8 +36,9 @@ unpack() {
 unpack_with_libraries() {
     local libraries
     [[ -d $debian/unpacked/$1 ]] && return
-    mapfile -t libraries < <(apt-get --simulate install --no-install-recommends "$@" |
-        awk '$1 == "Inst" && $2 ~ /^lib/ && $3 !~ /^\[/ { print $2 }')
+    update_apt "$@"
+    mapfile -t libraries < <(with_dependencies "$@" | grep ^lib |
+        grep -vxF "$(dpkg-query --show --showformat '${Package}\n')")
     unpack "${libraries[@]}" "${@:2}" "$1"
 }
 
