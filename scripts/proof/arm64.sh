@@ -16,8 +16,9 @@ fetch_arm64_rust() {
         use_suites arm64 trixie-backports trixie
         unpack_into "$folder" libstd-rust-dev
     )
+    # Not sh: dash drops a variable with a dash in its name, as CARGO_BIN_EXE_kube-sluice has.
     install /dev/stdin "$RUSTC" <<SH
-#!/bin/sh
+#!/bin/bash
 libraries="$folder/usr/lib/x86_64-linux-gnu"
 exec "\$libraries/ld-linux-x86-64.so.2" --library-path "\$libraries" "$folder/usr/bin/rustc" \\
     --sysroot "$folder/usr" "\$@"

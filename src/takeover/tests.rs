@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::net::UdpSocket;
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, unshare};
 
@@ -44,9 +46,7 @@ fn run(command: &str, input: &str) -> String {
 }
 
 fn keep() {
-    for outcome in Openings::new().unwrap().keep(0x4000) {
-        outcome.unwrap();
-    }
+    assert_eq!(Openings::new().unwrap().keep(Some(0x4000)), [""; 0]);
 }
 
 fn frontend(address: &str, port: u16) -> FrontendKey {
@@ -136,6 +136,26 @@ COMMIT
 
     cleanup().unwrap();
     assert_eq!(saved(), before);
+}
+
+#[test]
+fn kube_proxys_own_masquerading_stays_ahead_of_ours() {
+    enter_new_namespace();
+    let rules = "*nat
+:KUBE-POSTROUTING - [0:0]
+:KUBE-MARK-MASQ - [0:0]
+-A POSTROUTING -o first0 -j MASQUERADE
+-A POSTROUTING -j KUBE-POSTROUTING
+-A POSTROUTING -o last0 -j MASQUERADE
+-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000
+COMMIT
+";
+    run("iptables-nft-restore", rules);
+    keep();
+    let listing = run("iptables-nft -t nat -S", "");
+    let rules = listing.lines().filter(|it| it.starts_with("-A"));
+    let are_ours = Vec::from_iter(rules.map(|it| it.contains("kube-sluice")));
+    assert_eq!(are_ours, [false, false, true, false, false], "{listing}");
 }
 
 #[test]

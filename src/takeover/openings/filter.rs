@@ -37,14 +37,17 @@ pub const EXTENT: Extent = Extent {
 };
 
 /// Without a mark, it removes our rules.
-pub fn plan(listing: &Listing, mark: Option<u32>) -> Edit {
+pub fn plan(listing: &Listing, mark: Option<u32>, has_connmark: bool) -> Edit {
     let (mut edit, mut kept) = (Edit::default(), Vec::new());
     for (start, rules) in WANTED {
         let (Some(mark), Some(_)) = (mark, listing.chain(start)) else {
             continue;
         };
         for gap in Walk::new(listing, start).gaps() {
-            for rule in rules {
+            for rule in rules
+                .iter()
+                .filter(|it| has_connmark || !it.tests_connection_mark())
+            {
                 let comment = Some(rule.comment(mark));
                 match gap.held.iter().find(|it| it.comment == comment) {
                     Some(held) => kept.push(held.id),

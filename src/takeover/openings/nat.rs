@@ -48,8 +48,10 @@ pub fn plan(listing: &Listing, mark: Option<u32>, may_create: bool) -> Edit {
         if listing.chain(chain).is_none() {
             edit.new_chains.push(chain);
         }
-        let is_its_jump = |it: &&ForeignRule| it.action == Action::Jump(KUBE_POSTROUTING.into());
-        let next = others().find(is_its_jump).or(others().next());
+        let is_its_jump = |it: &ForeignRule| it.action == Action::Jump(KUBE_POSTROUTING.into());
+        // While kube-proxy's own jump is there, its masquerading must not depend on our table.
+        let ahead = others().position(is_its_jump).map_or(0, |it| it + 1);
+        let next = others().nth(ahead);
         let place = Place {
             chain: chain.into(),
             before: next.map(|it| it.id),

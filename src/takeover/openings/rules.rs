@@ -28,6 +28,14 @@ pub enum OurRule {
 }
 
 impl OurRule {
+    /// A kernel may lack the match for that.
+    pub fn tests_connection_mark(self) -> bool {
+        matches!(
+            self,
+            Self::Unmasqueraded | Self::HealthCheckBegins | Self::HealthCheckGoesOn
+        )
+    }
+
     /// Two rules that differ never have the same comment.
     pub fn comment(self, mark: u32) -> String {
         let what = match self {

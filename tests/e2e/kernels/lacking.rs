@@ -57,12 +57,16 @@ fn without_fib_every_verdict_is_the_same() {
 }
 
 #[test]
-#[ignore = "needs a kernel without nft_fib, nft_log, nft_limit, nft_hash and nft_reject"]
+#[ignore = "needs a kernel without nft_fib, nft_log, nft_limit, nft_hash, nft_reject and xt_connmark"]
 fn without_any_optional_module_it_still_serves_and_guards_and_says_what_is_lost() {
     let web = guarded("web", 1);
     let sticky = Service::new("sticky", 2).affinity(60);
     let hashed = Service::new("hashed", 3).annotation("kube-sluice/load-balancing", "source-hash");
-    let site = Site::start([&web, &sticky, &hashed], &["--proxy-mode=iptables"]);
+    let lab = Lab::new();
+    let firewall = "*filter\n:FORWARD DROP\nCOMMIT\n";
+    lab.node().netns.exec("iptables-nft-restore", &[], firewall);
+    let site = Site::start_in(lab, [&web, &sticky, &hashed], &["--proxy-mode=iptables"]);
+    site.daemon.wait_for_log("the kernel lacks xt_connmark");
     let features = [
         "NFT_FIB_INET",
         "NFT_LOG",

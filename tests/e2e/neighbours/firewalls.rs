@@ -89,8 +89,11 @@ impl Firewall for Firewalld {
         });
     }
 
+    /// iptables-nft 1.8.9 can fail to delete chains if another program commits meanwhile, as
+    /// kube-proxy does. An operator would then reload again.
     fn reload(&self) {
-        self.programs.run("firewall-cmd --reload");
+        self.programs
+            .run("firewall-cmd --reload || firewall-cmd --reload");
     }
 
     fn stop(&mut self) {

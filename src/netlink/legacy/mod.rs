@@ -3,8 +3,10 @@
 //!
 //! The layouts are those of `linux/netfilter_ipv4/ip_tables.h`, and of its twin for IPv6.
 
+mod write;
+
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -12,28 +14,21 @@ use socket2::{Domain, Socket, Type};
 
 use super::address;
 use super::firewall::nft::address_length;
-use super::firewall::{Action, Chain, Edit, Extension, Extent, ForeignRule, Listing, NewRule};
+use super::firewall::{Action, Chain, Extension, Extent, ForeignRule, Listing};
 use crate::model::Family;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
-const SET_REPLACE: i32 = 64;
-const SET_ADD_COUNTERS: i32 = 65;
 const NAME_LENGTH: usize = 32;
 const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// Entries and counters follow the fixed part of a request at this alignment.
 const ALIGNMENT: usize = align_of::<u64>();
 /// A match or target begins with its length, its name, and its revision in the last byte.
 const EXTENSION_HEADER: usize = 32;
-/// A count of packets, and one of bytes.
-const COUNTERS: usize = 16;
 const DROP: i32 = -libc::NF_DROP - 1;
-const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
 const RETURN: i32 = -libc::NF_REPEAT - 1;
 /// The name of the target that marks the start of a chain, and of the chain that ends the table.
 const MARKER: &str = "ERROR";
-/// Every iptables-legacy command holds this while it reads, changes and replaces a table.
-const LOCK_FILE: &str = "/run/xtables.lock";
 
 /// What differs between `ipt_entry` and `ip6t_entry`.
 struct Layout {
@@ -205,160 +200,6 @@ impl LegacyTable {
         }
     }
 
-    /// Reads the table under iptables' lock, and makes the edit that `decide` asks for.
-    ///
-    /// A container may lack the lock file. The kernel then still refuses the new table if
-    /// another program has changed the number of rules since it was read.
-    pub fn edit(
-        family: Family,
-        extent: Extent,
-        decide: impl Fn(&Listing) -> Edit,
-    ) -> io::Result<()> {
-        let lock = File::open(LOCK_FILE).ok();
-        lock.as_ref().map(File::try_lock).transpose()?;
-        match Self::read(family, extent.table)? {
-            Some(table) => table.replace(&decide(&table.list(extent))),
-            None => Ok(()),
-        }
-    }
-
-    fn replace(&self, edit: &Edit) -> io::Result<()> {
-        let removed_chains = self.removable_chains(edit);
-        let mut block = Vec::with_capacity(self.block.len());
-        // For each old offset, where to go on instead, and where that entry itself now is.
-        let (mut successors, mut moved) = (HashMap::new(), HashMap::new());
-        let mut jumps = Vec::new();
-        // For each new entry, the old entry whose counters it keeps.
-        let mut origins = Vec::new();
-        for (index, placed) in self.entries_in_chains().into_iter().enumerate() {
-            let entry = &placed.entry;
-            successors.insert(entry.offset, block.len() as u32);
-            for new in self.new_entries_before(&placed, edit) {
-                block.extend(new);
-                origins.push(None);
-            }
-            let is_deleted = edit
-                .deletions
-                .iter()
-                .any(|it| it.id == u64::from(entry.offset));
-            if is_deleted || removed_chains.contains(&&placed.chain) {
-                continue;
-            }
-            moved.insert(entry.offset, block.len() as u32);
-            if let Some(Ok(destination)) = entry.verdict().map(u32::try_from) {
-                jumps.push((
-                    block.len() + entry.target_at + EXTENSION_HEADER,
-                    destination,
-                ));
-            }
-            block.extend(entry.bytes);
-            origins.push(Some(index));
-        }
-        let renumber =
-            |map: &HashMap<u32, u32>, offset| map.get(&offset).copied().unwrap_or(offset);
-        for (at, destination) in jumps {
-            block[at..][..4].copy_from_slice(&renumber(&successors, destination).to_ne_bytes());
-        }
-
-        let old_count = self.entries().count();
-        let mut old_counters = vec![0_u8; old_count * COUNTERS];
-        let mut words = vec![self.valid_hooks, origins.len() as u32, block.len() as u32];
-        words.extend(self.starts.map(|start| renumber(&successors, start)));
-        words.extend(self.policies.map(|policy| renumber(&moved, policy)));
-        words.push(old_count as u32);
-        let mut replacement = request(&self.name, &words);
-        replacement.extend(old_counters.as_mut_ptr().expose_provenance().to_ne_bytes());
-        // SAFETY: the request points to room for as many counters as it declares.
-        unsafe { self.set(SET_REPLACE, replacement, &block) }?;
-
-        // A new table counts from zero, and the kernel has handed back what the old one counted.
-        let kept = |origin: &Option<usize>| match origin {
-            Some(index) => &old_counters[index * COUNTERS..][..COUNTERS],
-            None => &[0; COUNTERS],
-        };
-        let counters: Vec<u8> = origins.iter().flat_map(kept).copied().collect();
-        let addition = request(&self.name, &[origins.len() as u32]);
-        // SAFETY: this request holds no pointer.
-        unsafe { self.set(SET_ADD_COUNTERS, addition, &counters) }
-    }
-
-    /// # Safety
-    ///
-    /// The kernel writes through any pointer that `option` defines in `request`.
-    unsafe fn set(&self, option: i32, mut request: Vec<u8>, tail: &[u8]) -> io::Result<()> {
-        request.resize(request.len().next_multiple_of(ALIGNMENT), 0);
-        request.extend(tail);
-        let (value, length) = (request.as_ptr().cast(), request.len() as libc::socklen_t);
-        let (descriptor, level) = (self.socket.as_raw_fd(), Layout::of(self.family).level);
-        // SAFETY: `value` points to `length` bytes, and the caller answers for what they hold.
-        let code = unsafe { libc::setsockopt(descriptor, level, option, value, length) };
-        Ok(nix::Error::result(code).map(drop)?)
-    }
-
-    /// Those of the unwanted chains that are not built in, and that no remaining rule is in or
-    /// jumps to.
-    fn removable_chains<'a>(&self, edit: &'a Edit) -> Vec<&'a String> {
-        let mut remaining = self.rules();
-        remaining.retain(|rule| !edit.deletions.contains(rule));
-        let is_used = |chain: &String| {
-            let jump = Action::Jump(chain.clone());
-            remaining
-                .iter()
-                .any(|it| it.chain == *chain || it.action == jump)
-        };
-        let unwanted = edit.unwanted_chains.iter();
-        unwanted
-            .filter(|it| !HOOKS.contains(&it.as_str()) && !is_used(it))
-            .collect()
-    }
-
-    fn new_entries_before(&self, next: &Placed, edit: &Edit) -> Vec<Vec<u8>> {
-        let rule = |rule: &NewRule| {
-            let target = rule
-                .target
-                .clone()
-                .unwrap_or_else(|| standard_target(ACCEPT));
-            self.new_entry(&rule.matches, &target)
-        };
-        if next.role == Role::Marker && next.chain == MARKER {
-            let mut entries = Vec::new();
-            for &chain in &edit.new_chains {
-                let marker = Extension {
-                    name: MARKER.into(),
-                    revision: 0,
-                    data: request(chain, &[]),
-                };
-                entries.push(self.new_entry(&[], &marker));
-                entries.extend(
-                    edit.additions
-                        .iter()
-                        .filter(|it| it.place.chain == chain)
-                        .map(rule),
-                );
-                entries.push(self.new_entry(&[], &standard_target(RETURN)));
-            }
-            return entries;
-        }
-        let goes_here = |new: &&NewRule| match new.place.before {
-            Some(id) => id == u64::from(next.entry.offset),
-            None => next.role == Role::End && next.chain == new.place.chain,
-        };
-        edit.additions.iter().filter(goes_here).map(rule).collect()
-    }
-
-    fn new_entry(&self, matches: &[Extension], target: &Extension) -> Vec<u8> {
-        let layout = Layout::of(self.family);
-        let mut entry = vec![0; layout.matches_at];
-        for extension in matches {
-            write_extension(&mut entry, extension);
-        }
-        let target_at = entry.len() as u16;
-        write_extension(&mut entry, target);
-        let offsets = [target_at, entry.len() as u16].map(u16::to_ne_bytes);
-        entry[layout.target_offset_at..][..4].copy_from_slice(offsets.as_flattened());
-        entry
-    }
-
     fn describe(&self, entry: &Entry, chain: &str, chains: &HashMap<i32, String>) -> ForeignRule {
         let (layout, length) = (Layout::of(self.family), address_length(self.family));
         let selector = &entry.bytes[..layout.selector_length];
@@ -449,16 +290,6 @@ fn get(socket: &Socket, family: Family, option: i32, mut buffer: Vec<u8>) -> io:
     Ok(nix::Error::result(code).map(|_| buffer)?)
 }
 
-fn standard_target(verdict: i32) -> Extension {
-    let mut data = verdict.to_ne_bytes().to_vec();
-    data.resize(data.len().next_multiple_of(ALIGNMENT), 0);
-    Extension {
-        name: String::new(),
-        revision: 0,
-        data,
-    }
-}
-
 /// Every request begins with the table's name, and goes on with 32-bit numbers.
 fn request(table: &str, words: &[u32]) -> Vec<u8> {
     let mut request = table.as_bytes().to_vec();
@@ -476,15 +307,6 @@ fn take_extension(bytes: &mut &[u8]) -> Option<Extension> {
         revision: *revision,
         data: data.into(),
     })
-}
-
-fn write_extension(entry: &mut Vec<u8>, extension: &Extension) {
-    let start = entry.len();
-    entry.extend(((EXTENSION_HEADER + extension.data.len()) as u16).to_ne_bytes());
-    entry.extend(extension.name.as_bytes());
-    entry.resize(start + EXTENSION_HEADER - 1, 0);
-    entry.push(extension.revision);
-    entry.extend(&extension.data);
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u32> {
