@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::dataplane::bpf::ConntrackModule;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
-use crate::host::{Host, IngressInterfaces};
+use crate::host::{Host, IngressInterfaces, KernelRelease};
 use crate::model::ObjectId;
 use crate::netlink::nft::ForeignCommit;
 use crate::observe::events::EventSink;
@@ -72,7 +72,8 @@ impl Driver {
             drops_early: config.early.interfaces != IngressInterfaces::None,
             stateless_ingress: config.early.stateless
                 && config.policy.source_range_mode == SourceRangeMode::Strict,
-            drops_stray_segments: config.policy.iptables_behaviour
+            drops_stray_segments: (config.policy.iptables_behaviour
+                || KernelRelease::current().mistakes_late_segments())
                 && !config.conntrack.tcp_be_liberal,
             denial_log_rate: config.denial_log_rate,
         };

@@ -5,6 +5,7 @@ mod inventory;
 mod lock;
 mod node_ports;
 mod privileges;
+mod release;
 mod tuning;
 mod warnings;
 
@@ -20,6 +21,7 @@ pub use lock::InstanceLock;
 use node_ports::LINK_LOCAL;
 pub use node_ports::{IPVS_DEVICE, NodePortScope};
 pub use privileges::{spend_sys_admin, with_shipped_capabilities};
+pub use release::KernelRelease;
 pub use tuning::{ConntrackSysctls, sysctl, tune};
 pub use warnings::node_warnings;
 

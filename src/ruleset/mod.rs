@@ -61,7 +61,7 @@ pub struct Options {
     pub drops_early: bool,
     /// The nftables hook judges every packet, and not only a bare SYN.
     pub stateless_ingress: bool,
-    /// Drop a backend's TCP segments that conntrack calls invalid, as iptables mode does.
+    /// Drop a backend's TCP segments that conntrack calls invalid.
     pub drops_stray_segments: bool,
     /// Per second and Service; zero logs none.
     pub denial_log_rate: u32,

@@ -3,11 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
-use nix::sys::utsname::uname;
-
 use super::Finding;
 use crate::dataplane::early::{self, EarlySettings, HardwareOffload, can_offload};
-use crate::host::{Host, Link};
+use crate::host::{Host, KernelRelease, Link};
 use crate::netlink::conntrack::Conntrack;
 use crate::netlink::nft::Nftables;
 use crate::observe::EarlyDropKind;
@@ -15,18 +13,16 @@ use crate::observe::EarlyDropKind;
 const OLDEST: [u32; 2] = [5, 13];
 
 pub fn version() -> Finding {
-    let release = uname().map(|it| it.release().to_string_lossy().into_owned());
-    judge_release(&release.unwrap_or_default())
+    judge_release(&KernelRelease::current())
 }
 
-fn judge_release(release: &str) -> Finding {
-    let numbers = release.split(|it: char| !it.is_ascii_digit());
-    if numbers.map_while(|it| it.parse::<u32>().ok()).ge(OLDEST) {
-        return Finding::ok(format!("Linux {release}"));
+fn judge_release(release: &KernelRelease) -> Finding {
+    if release.is_at_least(OLDEST) {
+        return Finding::ok(release.to_string());
     }
     let [major, minor] = OLDEST;
     Finding::failed(
-        format!("Linux {release} is too old"),
+        format!("{release} is too old"),
         format!("upgrade to {major}.{minor} or later"),
     )
 }
@@ -141,11 +137,12 @@ mod tests {
 
     #[test]
     fn releases_are_compared_as_numbers() {
+        let fails = |release: &str| judge_release(&KernelRelease(release.into())).is_failure();
         for old in ["4.19.0-27-amd64", "5.4.0", "5.12.19", ""] {
-            assert!(judge_release(old).is_failure(), "{old}");
+            assert!(fails(old), "{old}");
         }
         for recent in ["5.13", "5.14.0-427.el9.x86_64", "6.1-rc2", "10.0.0"] {
-            assert!(!judge_release(recent).is_failure(), "{recent}");
+            assert!(!fails(recent), "{recent}");
         }
     }
 }

@@ -41,8 +41,10 @@ impl Layout<'_> {
         let mut rules = self.loopback_shield();
         // Such a packet is never translated, so it can reach a program of the node's but no backend.
         // At the input hook, the screen costs a forwarded packet nothing.
-        let screens_forwarded =
-            !rules.is_empty() || self.options.iptables_behaviour || !self.options.drops_early;
+        let screens_forwarded = !rules.is_empty()
+            || self.options.iptables_behaviour
+            || self.options.drops_stray_segments
+            || !self.options.drops_early;
         let (name, hook) = match screens_forwarded {
             true => ("screen-prerouting", Hook::Prerouting),
             false => ("screen-input", Hook::Input),

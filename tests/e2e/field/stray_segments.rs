@@ -9,9 +9,14 @@ use socket2::{Domain, Socket, Type};
 use super::{direct, in_mode, web};
 use crate::rig::*;
 
-/// Opens a connection to `pod`, has the pod send one segment far outside the window, and says
+/// As a retransmission that was long delayed is.
+const BEHIND_THE_WINDOW: i32 = -(1 << 30);
+/// No sound sender gets here. Conntrack takes it for invalid on every kernel.
+const BEYOND_THE_WINDOW: i32 = 1 << 30;
+
+/// Opens a connection to `pod`, has the pod send one segment so many bytes out of place, and says
 /// whether the connection still works.
-fn survives_a_stray_segment(probe: &Probe, pod: &Pod, family: Family) -> bool {
+fn survives_a_stray_segment(probe: &Probe, pod: &Pod, family: Family, offset: i32) -> bool {
     probe.wait_for_pod(&pod.name);
     let server = direct(pod, family);
     let open = || {
@@ -38,7 +43,7 @@ fn survives_a_stray_segment(probe: &Probe, pod: &Pod, family: Family) -> bool {
             break (sender.as_socket().unwrap().ip(), header);
         }
     };
-    let far_away = question.acknowledgment_number.wrapping_add(1 << 30);
+    let far_away = question.acknowledgment_number.wrapping_add_signed(offset);
     let mut stray = TcpHeader::new(server.port(), question.source_port, far_away, 1024);
     stray.ack = true;
     stray.acknowledgment_number = question.sequence_number.wrapping_add(1);
@@ -59,25 +64,41 @@ fn survives_a_stray_segment(probe: &Probe, pod: &Pod, family: Family) -> bool {
     connection.ask().pod().is_some()
 }
 
-#[test]
-fn a_stray_segment_kills_a_connection_in_nftables_mode_and_not_in_iptables_mode() {
-    let lab = Lab::new();
-    let (files, web) = web(&lab);
-    for (mode, survives) in [("nftables", false), ("iptables", true)] {
-        let _daemon = in_mode(mode, &lab, &files).start();
-        for family in Family::BOTH {
-            // The first is forwarded. The others reach the pod from an address of the node.
-            let probes = [
-                lab.pod("b").client().tcp(web.cluster_ip(family)),
-                lab.node().client().tcp(web.cluster_ip(family)),
-                lab.outsider().tcp(web.lb(family)),
-            ];
-            for probe in probes {
-                let survived = survives_a_stray_segment(&probe, lab.pod("a"), family);
-                assert_eq!(survived, survives, "{mode}: {probe}");
-            }
+fn assert_survival(lab: &Lab, web: &Service, offset: i32, survives: bool) {
+    for family in Family::BOTH {
+        // The first is forwarded. The others reach the pod from an address of the node.
+        let probes = [
+            lab.pod("b").client().tcp(web.cluster_ip(family)),
+            lab.node().client().tcp(web.cluster_ip(family)),
+            lab.outsider().tcp(web.lb(family)),
+        ];
+        for probe in probes {
+            let survived = survives_a_stray_segment(&probe, lab.pod("a"), family, offset);
+            assert_eq!(survived, survives, "{offset}: {probe}");
         }
     }
+}
+
+#[test]
+fn a_late_segment_ends_no_connection_and_in_iptables_mode_nor_does_a_forged_one() {
+    let lab = Lab::new();
+    let (files, web) = web(&lab);
+    for (mode, drops_invalid) in [("nftables", false), ("iptables", true)] {
+        let _daemon = in_mode(mode, &lab, &files).start();
+        assert_survival(&lab, &web, BEHIND_THE_WINDOW, true);
+        assert_survival(&lab, &web, BEYOND_THE_WINDOW, drops_invalid);
+    }
+}
+
+/// Debian has no kernel that is old enough for the fault, and new enough for the daemon. So this
+/// one gives an old release, and the segment is one that it too takes for invalid.
+#[test]
+fn where_conntrack_mistakes_late_segments_they_are_dropped_in_nftables_mode_too() {
+    let lab = Lab::new();
+    let (files, web) = web(&lab);
+    let daemon = in_mode("nftables", &lab, &files);
+    let _daemon = daemon.under(&["setarch", "--uname-2.6"]).start();
+    assert_survival(&lab, &web, BEYOND_THE_WINDOW, true);
 }
 
 #[test]
