@@ -138,18 +138,20 @@ fn live_beside(trial: &mut Trial, mut firewall: impl Firewall) {
         trial.compare(step, &probes);
     };
     firewall.start();
-    let _proxy = trial.start_proxy();
+    let proxy = trial.start_proxy();
     compare(trial, "the firewall came first");
 
     let stream = node_port(V4).stream();
     firewall.reload();
     trial.compare_losses("a reload", stream.finish());
+    let proxy = trial.let_recover(proxy);
     compare(trial, "after a reload");
 
     let stream = node_port(V4).stream();
     firewall.stop();
     firewall.start();
     trial.compare_losses("a restart", stream.finish());
+    let _proxy = trial.let_recover(proxy);
     compare(trial, "the proxy came first");
 }
 

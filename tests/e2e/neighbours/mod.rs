@@ -95,11 +95,19 @@ impl Trial<'_> {
             Source::Api(api) => self.lab.node().kube_proxy(api, self.mode),
             Source::Files(files) => self.lab.node().sluice(files),
         };
-        // That is how soon kube-proxy notices a flush.
-        let launch = launch.arg("--iptables-sync-period=1s");
         let proxy = launch.arg(format!("--proxy-mode={}", self.mode)).start();
         self.lab.settle(self.cluster);
         proxy
+    }
+
+    /// kube-proxy notices a flush late, and may miss one that comes while it mends another. A
+    /// restart gives it the rules that it would reach in the end. We get no such help.
+    fn let_recover(&self, proxy: Daemon) -> Daemon {
+        if !self.is_oracle() {
+            return proxy;
+        }
+        drop(proxy);
+        self.start_proxy()
     }
 
     #[track_caller]
