@@ -58,10 +58,10 @@ fn survives_a_stray_segment(probe: &Probe, pod: &Pod, family: Family, offset: i3
     }
     .unwrap();
     let segment = [&stray.to_bytes()[..], b"!"].concat();
-    // The kernel delivers it, and any reset that it draws, inside this call.
     raw.send_to(&segment, &SocketAddr::new(client, 0).into())
         .unwrap();
-    connection.ask().pod().is_some()
+    // A busy kernel defers the segment, and the first question can then overtake its reset.
+    (0..3).all(|_| connection.ask().pod().is_some())
 }
 
 fn assert_survival(lab: &Lab, web: &Service, offset: i32, survives: bool) {
