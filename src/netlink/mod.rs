@@ -8,5 +8,5 @@ pub mod nft;
 mod socket;
 pub mod tc;
 
-pub use crate::wire::{Attributes, Header, Message, Writer, address};
+pub use crate::wire::{Attributes, Header, Message, Writer, address, half_word, word};
 pub use socket::Socket;

@@ -7,6 +7,7 @@ use aya_obj::btf::{Btf, BtfKind};
 
 use super::syscall;
 use crate::netlink::conntrack::Conntrack;
+use crate::wire::word;
 
 const MODULE: &str = "nf_conntrack";
 const BTF_FOLDER: &str = "/sys/kernel/btf";
@@ -85,7 +86,7 @@ fn joined(kernel: &[u8], module: &[u8]) -> Option<Vec<u8>> {
 /// The types and the strings. `struct btf_header` gives its own length, and then the offset and
 /// the length of each.
 fn sections(btf: &[u8]) -> Option<(&[u8], &[u8])> {
-    let word = |at: usize| Some(u32::from_ne_bytes(*btf.get(at..)?.first_chunk()?) as usize);
-    let section = |at: usize| btf.get(word(4)? + word(at)?..)?.get(..word(at + 4)?);
+    let field = |at: usize| Some(word(btf, at)? as usize);
+    let section = |at: usize| btf.get(field(4)? + field(at)?..)?.get(..field(at + 4)?);
     Some((section(8)?, section(16)?))
 }

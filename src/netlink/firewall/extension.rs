@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::net::SocketAddr;
 
 use super::{Action, ForeignRule};
-use crate::netlink::address;
+use crate::netlink::{address, half_word};
 
 /// One match or target, with its structure.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -152,7 +152,7 @@ impl Extension {
     }
 
     fn number(&self, at: usize) -> Option<u16> {
-        Some(u16::from_ne_bytes(*self.data.get(at..)?.first_chunk()?))
+        half_word(&self.data, at)
     }
 
     /// What this target does, in a table whose addresses have this many bytes.

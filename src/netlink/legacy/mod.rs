@@ -12,9 +12,9 @@ use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
 
-use super::address;
 use super::firewall::nft::address_length;
 use super::firewall::{Action, Chain, Extension, Extent, ForeignRule, Listing};
+use super::{address, half_word, word};
 use crate::model::Family;
 
 const GET_INFO: i32 = 64;
@@ -307,12 +307,4 @@ fn take_extension(bytes: &mut &[u8]) -> Option<Extension> {
         revision: *revision,
         data: data.into(),
     })
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
-}
-
-fn half_word(bytes: &[u8], at: usize) -> Option<u16> {
-    Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
