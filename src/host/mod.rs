@@ -115,7 +115,7 @@ impl Host {
         routes.copied().chain([LINK_LOCAL]).collect()
     }
 
-    /// The links whose ingress hook drops denied packets. Never a loopback device, nor the
+    /// The links on which denied packets are dropped early. Never a loopback device, nor the
     /// port of a bridge or bond.
     pub fn ingress_links(
         &self,

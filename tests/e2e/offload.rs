@@ -14,7 +14,7 @@ const EMULATE: &str = "--hardware-offload=emulate";
 const NO_BPF: &str = "--early-drop=nftables";
 const TABLE: &str = "netdev kube-sluice-offload";
 
-/// Between the card and the ingress hook.
+/// Between the card and the nftables hook.
 fn past_the_card(site: &Site) -> Witness {
     Witness::at_ingress(site.netns(), "eth0", -400)
 }

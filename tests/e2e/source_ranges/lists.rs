@@ -60,7 +60,7 @@ fn touching_ranges_hold_to_their_first_and_last_address() {
     }
 }
 
-/// No socket may have such a source, so the verdict is read just past the ingress hook.
+/// No socket may have such a source, so the verdict is read just past BPF.
 #[test]
 fn ranges_reach_both_ends_of_the_address_space() {
     let ends = [

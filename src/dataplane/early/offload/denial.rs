@@ -58,7 +58,7 @@ impl Denial {
     /// No two overlap, as a card keeps no order. Each is labelled with its frontend.
     ///
     /// The kernel also runs them on every frame that the card lets by, so they match only what
-    /// the ingress hook would judge: untagged frames for the link's own `mac`. Reading the
+    /// the early drop would judge: untagged frames for the link's own `mac`. Reading the
     /// protocol from the fixed header leaves IPv6 fragments, and their lack of ports, to the hook.
     pub fn rules(&self, mac: [u8; 6]) -> Vec<Rule> {
         let (frontend, family) = (self.frontend, self.frontend.family());

@@ -12,7 +12,7 @@ use crate::policy::FrontendKey;
 
 /// The lowest that the kernel offloads.
 const PRIORITY: i32 = 1;
-/// Ahead of the ingress hook, as a card is.
+/// Ahead of the nftables hook, as a card is.
 const EMULATED_PRIORITY: i32 = -500;
 
 /// All of a link that its chain and rules depend on.
