@@ -5,6 +5,7 @@ use std::str::FromStr;
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, ApiResource, DynamicObject};
 
 use crate::model::{ObjectId, is_dns_label, is_dns_subdomain, parse_entry};
 
@@ -51,17 +52,22 @@ pub struct Whereabouts {
 }
 
 pub async fn find_pod(api: kube::Client, id: &ObjectId) -> anyhow::Result<Whereabouts> {
-    let pods = kube::Api::<Pod>::namespaced(api, &id.namespace);
+    // Decoding a typed `Pod` would be a tenth of all the code in this crate.
+    let resource = ApiResource::erase::<Pod>(&());
+    let pods = Api::<DynamicObject>::namespaced_with(api, &id.namespace, &resource);
     let pod = pods.get_opt(&id.name).await;
     let pod = pod
         .with_context(|| format!("cannot read pod {id}; give its address instead"))?
         .with_context(|| format!("there is no pod {id}"))?;
-    let addresses = pod.status.and_then(|it| it.pod_ips).unwrap_or_default();
-    let ranges = Vec::from_iter(addresses.iter().filter_map(|it| parse_entry(&it.ip)));
+    let addresses = pod.data["status"]["podIPs"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let ranges = Vec::from_iter(addresses.filter_map(|it| parse_entry(it["ip"].as_str()?)));
     ensure!(!ranges.is_empty(), "pod {id} has no address yet");
     Ok(Whereabouts {
         ranges,
-        node: pod.spec.and_then(|spec| spec.node_name),
+        node: pod.data["spec"]["nodeName"].as_str().map(String::from),
     })
 }
 
