@@ -2,7 +2,6 @@
 
 pub mod conntrack;
 pub mod firewall;
-pub mod legacy;
 pub mod log;
 pub mod nft;
 mod socket;

@@ -9,7 +9,7 @@ use std::{fs, io};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::net::if_::if_nametoindex;
 
-use super::node_ports::iptables_mode_is_installed;
+use super::rules::iptables_mode_is_installed;
 use crate::netlink::nft::{Batch, Nftables, Table, TableFamily};
 use crate::netlink::{Header, Socket, Writer};
 use crate::ruleset::LoopbackRouting;

@@ -2,6 +2,7 @@
 //! and does what its iptables mode did outside its own chains.
 
 mod ipvs;
+mod leftovers;
 mod localnet;
 mod node_ports;
 mod openings;
@@ -11,7 +12,6 @@ mod rules;
 #[cfg(test)]
 mod tests;
 mod upkeep;
-mod verdict;
 mod watch;
 
 use std::io;

@@ -89,15 +89,3 @@ fn kube_proxy_addresses(host: &Host) -> io::Result<BTreeSet<IpAddr>> {
     served.retain(|address| everywhere.contains(address) || *address == LOCALHOST);
     Ok(served)
 }
-
-/// Whether kube-proxy's iptables mode has IPv4 Service rules here, in either back end.
-pub fn iptables_mode_is_installed() -> io::Result<bool> {
-    let mut socket = Socket::open()?;
-    for iptables in Iptables::all().filter(|it| it.family == Family::V4) {
-        let rules = iptables.rules(&mut socket, "nat", Some(SERVICES))?;
-        if (rules.iter()).any(|rule| rule.action == Action::Jump("KUBE-NODEPORTS".into())) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}

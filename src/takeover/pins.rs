@@ -53,7 +53,8 @@ pub fn kube_proxy_pins() -> anyhow::Result<Vec<ForeignPin>> {
 }
 
 fn of_nftables_mode(socket: &mut Socket, family: Family) -> io::Result<Vec<ForeignPin>> {
-    let (mut nftables, table) = (Nftables::open()?, table(family, OWN_TABLE));
+    let mut nftables = Nftables::open()?;
+    let table = table(family, OWN_TABLE);
     if !(nftables.sets(table)?.iter()).any(|set| set.starts_with("affinity-")) {
         return Ok(Vec::new());
     }

@@ -7,6 +7,7 @@ use nix::net::if_::if_nametoindex;
 
 use crate::host::IPVS_DEVICE;
 use crate::model::Family;
+use crate::netlink::firewall::{Action, Iptables};
 use crate::netlink::nft::{Batch, ChainEntry, Nftables, RuleEntry, Table};
 use crate::netlink::{Socket, firewall};
 
@@ -193,4 +194,19 @@ pub fn table(family: Family, name: &'static str) -> Table {
         family: family.into(),
         name,
     }
+}
+
+/// Whether kube-proxy's iptables mode has IPv4 Service rules here, in either back end.
+pub fn iptables_mode_is_installed() -> io::Result<bool> {
+    let mut socket = Socket::open()?;
+    for iptables in Iptables::all().filter(|it| it.family == Family::V4) {
+        let rules = iptables.rules(&mut socket, "nat", Some(SERVICES))?;
+        if rules
+            .iter()
+            .any(|rule| rule.action == Action::Jump("KUBE-NODEPORTS".into()))
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

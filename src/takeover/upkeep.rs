@@ -1,12 +1,13 @@
 //! The thread that keeps in place what we need outside our own table, and the handle on it.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use nix::time::{ClockId, clock_gettime};
+use parking_lot::Mutex;
 
 use super::LostNodePorts;
 use super::localnet::Localnet;
@@ -28,26 +29,16 @@ const REST_PER_LOOK: u32 = 50;
 /// The daemon's handle on the takeover. Each change is told after the kernel has acknowledged it,
 /// and no method waits for I/O.
 pub struct Takeover {
-    shared: SharedFacts,
+    shared: Arc<Mutex<Facts>>,
     wake: SyncSender<()>,
 }
 
-/// What the daemon has told so far.
+/// What the daemon has told so far. Its lock is never held across a system call.
 #[derive(Default)]
 struct Facts {
     node: Option<Arc<(NodeRules, Host)>>,
     /// Every Service is in the kernel.
     serving: bool,
-}
-
-/// The lock is never held across a system call.
-#[derive(Clone, Default)]
-struct SharedFacts(Arc<Mutex<Facts>>);
-
-impl SharedFacts {
-    fn lock(&self) -> MutexGuard<'_, Facts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Takeover {
@@ -59,7 +50,7 @@ impl Takeover {
         masquerade_mark: u32,
         report: impl Fn(LoopbackRouting) + Send + 'static,
     ) -> anyhow::Result<(Self, LoopbackRouting)> {
-        let shared = SharedFacts::default();
+        let shared = Arc::new(Mutex::new(Facts::default()));
         let (wake, woken) = sync_channel(1);
         let cannot_open = "cannot open a netfilter socket";
         let localnet = Localnet::new().context(cannot_open)?;
@@ -102,7 +93,7 @@ impl Takeover {
 }
 
 struct Upkeep {
-    shared: SharedFacts,
+    shared: Arc<Mutex<Facts>>,
     observer: Arc<Observer>,
     masquerade_mark: u32,
     openings: Openings,

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
+use super::leftovers::{Detector, NextStep};
 use super::rules::{self, Stamp};
-use super::verdict::{Judge, Verdict};
 use super::{Unremovable, ipvs, presence};
 use crate::model::Family;
-use crate::netlink::legacy::LegacyTable;
+use crate::netlink::firewall::legacy::LegacyTable;
 use crate::netlink::nft::{Batch, Nftables, Table, TableFamily};
 use crate::observe::Observer;
 
@@ -31,7 +31,7 @@ const LEGACY_LOOK_PERIOD: Duration = Duration::from_secs(30);
 pub struct Watch {
     nftables: Nftables,
     observer: Arc<Observer>,
-    judge: Judge,
+    detector: Detector,
     marked: bool,
     running: bool,
     iptables_behaviour: bool,
@@ -47,7 +47,7 @@ impl Watch {
         Ok(Self {
             nftables,
             observer,
-            judge: Judge::new(marked),
+            detector: Detector::new(marked),
             marked,
             running: false,
             iptables_behaviour,
@@ -76,10 +76,13 @@ impl Watch {
         // Other programs use kube-proxy's ports too, so those count only beside its rules.
         let traces = !stamp.is_empty() || self.legacy_rules;
         let visible = traces && presence::kube_proxy_is_visible();
-        let verdict = self.judge.handle_look(stamp.clone(), visible, now);
-        self.mark(verdict == Verdict::Hidden)?;
-        self.report_running(matches!(verdict, Verdict::Visible | Verdict::Hidden));
-        if verdict != Verdict::Remove {
+        let step = self.detector.handle_look(stamp.clone(), visible, now);
+        self.mark(step == NextStep::KeepForHidden)?;
+        self.report_running(matches!(
+            step,
+            NextStep::KeepForVisible | NextStep::KeepForHidden
+        ));
+        if step != NextStep::RemoveRules {
             return Ok(());
         }
         if self
@@ -89,9 +92,9 @@ impl Watch {
         {
             self.remove_rules()?;
             self.ipvs.remove_sets().context("removing its ipsets")?;
-            self.judge.handle_removal();
+            self.detector.handle_removal();
         } else {
-            self.judge.handle_postponement(stamp, now);
+            self.detector.handle_postponement(stamp, now);
         }
         Ok(())
     }
@@ -135,7 +138,8 @@ impl Watch {
     fn report_legacy_rules(&mut self) {
         let found = has_legacy_rules();
         if found && !self.legacy_rules {
-            let (what, remedy) = (Unremovable::IptablesLegacy.describe(), Unremovable::REMEDY);
+            let what = Unremovable::IptablesLegacy.describe();
+            let remedy = Unremovable::REMEDY;
             tracing::warn!("{what} are on this node, and are left alone; {remedy}");
         }
         self.legacy_rules = found;

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use std::net::SocketAddr;
 
 use super::{Action, ForeignRule};
+use crate::model::Family;
 use crate::netlink::{address, half_word};
 
 /// One match or target, with its structure.
@@ -54,7 +55,9 @@ impl Extension {
 
     /// Matches a packet whose mark has all of these bits.
     pub fn mark(bits: u32) -> Self {
-        let (value, mask, invert) = (bits, bits, 0);
+        let value = bits;
+        let mask = bits;
+        let invert = 0;
         let data = [value, mask, invert].map(u32::to_ne_bytes);
         Self::new("mark", 1, data.concat())
     }
@@ -79,7 +82,8 @@ impl Extension {
 
     /// The target that sets these bits in a packet's mark.
     pub fn set_mark(bits: u32) -> Self {
-        let (value, mask) = (bits, bits);
+        let value = bits;
+        let mask = bits;
         Self::new("MARK", 2, [value, mask].map(u32::to_ne_bytes).concat())
     }
 
@@ -132,7 +136,8 @@ impl Extension {
         if self.name == "state" {
             return Some(self.number(0)? & STATE_NEW != 0);
         }
-        let (tests, states) = (self.number(TESTS_AT)?, self.number(STATES_AT)?);
+        let tests = self.number(TESTS_AT)?;
+        let states = self.number(STATES_AT)?;
         let is_inverted = self.number(INVERTED_TESTS_AT)? & TEST_STATE != 0;
         let is_plain =
             tests & !TEST_STATE_ALIAS == TEST_STATE && states & (STATE_SNAT | STATE_DNAT) == 0;
@@ -175,5 +180,12 @@ impl Extension {
     pub fn text(&self, at: usize) -> Option<String> {
         let text = CStr::from_bytes_until_nul(self.data.get(at..)?).ok()?;
         Some(text.to_string_lossy().into_owned())
+    }
+}
+
+pub fn address_length(family: Family) -> usize {
+    match family {
+        Family::V4 => 4,
+        Family::V6 => 16,
     }
 }

@@ -5,32 +5,56 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::extension::TCP_SYN;
+use super::extension::{TCP_SYN, address_length};
 use super::{Action, Chain, Edit, Extension, Extent, ForeignRule, Listing, NewRule};
 use crate::model::Family;
-use crate::netlink::nft::{BaseChain, Hook, TableFamily};
-use crate::netlink::{Attributes, Header, Socket, Writer, address};
+use crate::netlink::nft::numbers::*;
+use crate::netlink::nft::{BaseChain, Batch, Element, Hook, Operation, Rule, Table, commit};
+use crate::netlink::{Attributes, Header, Message, Socket, Writer, address};
 
-const TABLE: u16 = 1;
-/// A rule's chain, or a set's name.
-const NAME: u16 = 2;
-const CHAIN_NAME: u16 = 3;
-const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
-const RULE_POSITION: u16 = 6;
-const RULE_USERDATA: u16 = 7;
-const LIST_MEMBER: u16 = 1;
-const EXPRESSION_NAME: u16 = 1;
-const EXPRESSION_DATA: u16 = 2;
-const EXTENSION_NAME: u16 = 1;
-const EXTENSION_REVISION: u16 = 2;
-const EXTENSION_DATA: u16 = 3;
-const IMMEDIATE_REGISTER: u16 = 1;
-const IMMEDIATE_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
-const VERDICT_CODE: u16 = 1;
-const VERDICT_CHAIN: u16 = 2;
+/// Asks about one table. What does not exist gives no replies.
+struct Reader<'a> {
+    socket: &'a mut Socket,
+    family: Family,
+    table: &'a str,
+}
+
+impl Reader<'_> {
+    fn get(
+        &mut self,
+        operation: Operation,
+        narrow: impl FnOnce(&mut Writer),
+        mut each: impl FnMut(Attributes),
+    ) -> io::Result<()> {
+        // Tables, chains and sets are asked for one at a time, by name.
+        let flags = match operation {
+            Operation::GetRules | Operation::GetElements => libc::NLM_F_DUMP,
+            _ => libc::NLM_F_ACK,
+        };
+        let outcome = self.socket.request(
+            operation.header(self.family.into(), flags),
+            |request| narrow(request.text(TABLE, self.table)),
+            |reply| each(reply.attributes),
+        );
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn rules(&mut self, chain: Option<&str>) -> io::Result<Vec<ForeignRule>> {
+        let family = self.family;
+        let mut rules = Vec::new();
+        let narrow = |request: &mut Writer| {
+            if let Some(chain) = chain {
+                request.text(NAME, chain);
+            }
+        };
+        let each = |rule: Attributes| rules.extend(parse_rule(family, rule));
+        self.get(Operation::GetRules, narrow, each)?;
+        Ok(rules)
+    }
+}
 
 /// The rules of one chain, or of all, in the order that they run.
 pub fn rules(
@@ -39,60 +63,38 @@ pub fn rules(
     table: &str,
     chain: Option<&str>,
 ) -> io::Result<Vec<ForeignRule>> {
-    let mut rules = Vec::new();
-    let narrow = |request: &mut Writer| _ = chain.map(|chain| request.text(NAME, chain));
-    let each = |rule: Attributes| rules.extend(parse_rule(family, rule));
-    get(
+    let mut reader = Reader {
         socket,
-        libc::NFT_MSG_GETRULE,
-        libc::NLM_F_DUMP,
         family,
         table,
-        narrow,
-        each,
-    )?;
-    Ok(rules)
+    };
+    reader.rules(chain)
 }
 
 pub fn list(socket: &mut Socket, family: Family, extent: Extent) -> io::Result<Listing> {
-    const POLICY: u16 = 5;
-    let (table, mut listing) = (extent.table, Listing::default());
-    let found = |_: Attributes| listing.is_in_use = true;
-    get(
+    let mut reader = Reader {
         socket,
-        libc::NFT_MSG_GETTABLE,
-        libc::NLM_F_ACK,
         family,
-        table,
-        |_| {},
-        found,
-    )?;
+        table: extent.table,
+    };
+    let mut listing = Listing::default();
+    reader.get(Operation::GetTables, |_| {}, |_| listing.is_in_use = true)?;
     if !listing.is_in_use {
         return Ok(listing);
     }
     for &name in extent.chains {
         let narrow = |request: &mut Writer| _ = request.text(CHAIN_NAME, name);
         let found = |chain: Attributes| {
-            let policy_drops = chain.u32(POLICY) == Some(libc::NF_DROP as u32);
+            let policy_drops = chain.u32(CHAIN_POLICY) == Some(libc::NF_DROP as u32);
             listing.chains.push(Chain { name, policy_drops });
         };
-        get(
-            socket,
-            libc::NFT_MSG_GETCHAIN,
-            libc::NLM_F_ACK,
-            family,
-            table,
-            narrow,
-            found,
-        )?;
+        reader.get(Operation::GetChains, narrow, found)?;
         if !extent.is_whole {
-            listing
-                .rules
-                .extend(rules(socket, family, table, Some(name))?);
+            listing.rules.extend(reader.rules(Some(name))?);
         }
     }
     if extent.is_whole {
-        listing.rules = rules(socket, family, table, None)?;
+        listing.rules = reader.rules(None)?;
     }
     Ok(listing)
 }
@@ -105,131 +107,85 @@ pub fn recent_addresses(
     set: &str,
 ) -> io::Result<Vec<(IpAddr, Duration)>> {
     const SET_TIMEOUT: u16 = 11;
-    const ELEMENT_LIST: u16 = 3;
-    const ELEMENT_KEY: u16 = 1;
-    const ELEMENT_TIMEOUT: u16 = 4;
-    const ELEMENT_EXPIRATION: u16 = 5;
-    let narrow = |request: &mut Writer| _ = request.text(NAME, set);
-    let mut set_timeout = None;
-    let each = |set: Attributes| set_timeout = set.u64(SET_TIMEOUT);
-    get(
+    let mut reader = Reader {
         socket,
-        libc::NFT_MSG_GETSET,
-        libc::NLM_F_ACK,
         family,
         table,
-        narrow,
-        each,
-    )?;
+    };
+    let narrow = |request: &mut Writer| _ = request.text(NAME, set);
+    let mut set_timeout = None;
+    let found = |set: Attributes| set_timeout = set.u64(SET_TIMEOUT);
+    reader.get(Operation::GetSets, narrow, found)?;
 
     let parse = |element: Attributes| {
-        let address = address(element.nested(ELEMENT_KEY)?.bytes(DATA_VALUE)?)?;
+        let address = address(Element(element).key())?;
         let timeout = element.u64(ELEMENT_TIMEOUT).or(set_timeout)?;
-        let idle = timeout.saturating_sub(element.u64(ELEMENT_EXPIRATION)?);
+        let idle = timeout.saturating_sub(element.u64(ELEMENT_EXPIRY)?);
         Some((address, Duration::from_millis(idle)))
     };
     let mut addresses = Vec::new();
     let each = |reply: Attributes| addresses.extend(reply.list(ELEMENT_LIST).filter_map(parse));
-    get(
-        socket,
-        libc::NFT_MSG_GETSETELEM,
-        libc::NLM_F_DUMP,
-        family,
-        table,
-        narrow,
-        each,
-    )?;
+    reader.get(Operation::GetElements, narrow, each)?;
     Ok(addresses)
 }
 
-/// Writes the rules as iptables-nft itself would, so that it can still read the table. If another
-/// program has deleted a rule that the edit names, the kernel refuses all of it.
-pub fn edit(socket: &mut Socket, family: Family, table: &str, edit: &Edit) -> io::Result<()> {
-    use libc::{NFT_MSG_DELCHAIN, NFT_MSG_DELTABLE, NLM_F_APPEND, NLM_F_CREATE, NLM_F_NONREC};
-    let add = |operation, flags, batch: &mut Vec<u8>, fill: &dyn Fn(&mut Writer)| {
-        header(operation, flags, family).write(batch, |it| fill(it.text(TABLE, table)));
+/// If another program has deleted a rule that the edit names, the kernel refuses all of it.
+pub fn edit(
+    socket: &mut Socket,
+    family: Family,
+    name: &'static str,
+    edit: &Edit,
+) -> io::Result<()> {
+    let table = Table {
+        family: family.into(),
+        name,
     };
-    commit(socket, |batch| {
-        for chain in &edit.new_chains {
-            add(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, batch, &|_| {});
-            add(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, batch, &|it| {
-                it.text(CHAIN_NAME, chain);
-                if *chain == "POSTROUTING" {
-                    BaseChain::nat(Hook::Postrouting, libc::NF_IP_PRI_NAT_SRC).write(it);
-                }
-            });
+    let mut batch = Batch::default();
+    for &chain in &edit.new_chains {
+        batch.add_table_if_missing(table);
+        if chain == "POSTROUTING" {
+            let base = BaseChain::nat(Hook::Postrouting, libc::NF_IP_PRI_NAT_SRC);
+            batch.add_base_chain(table, chain, base);
+        } else {
+            batch.add_chain(table, chain);
         }
-        for rule in &edit.deletions {
-            add(libc::NFT_MSG_DELRULE, 0, batch, &|it| {
-                it.text(NAME, &rule.chain).u64(RULE_HANDLE, rule.id);
-            });
+    }
+    for rule in &edit.deletions {
+        batch.delete_rule(table, &rule.chain, rule.id);
+    }
+    for new in &edit.additions {
+        let rule = encode(new);
+        match new.place.before {
+            Some(handle) => batch.insert_rule(table, &new.place.chain, handle, &rule),
+            None => batch.add_rule(table, &new.place.chain, &rule),
         }
-        for rule in &edit.additions {
-            let flags = NLM_F_CREATE | rule.place.before.map_or(NLM_F_APPEND, |_| 0);
-            add(libc::NFT_MSG_NEWRULE, flags, batch, &|it| {
-                it.text(NAME, &rule.place.chain);
-                if let Some(handle) = rule.place.before {
-                    it.u64(RULE_POSITION, handle);
-                }
-                it.nest(RULE_EXPRESSIONS, |list| write_expressions(list, rule));
-            });
-        }
-    })?;
-    // With this flag, the kernel refuses to delete what is in use.
+    }
+    commit(socket, batch).map_err(|refusal| refusal.cause)?;
+
+    // The kernel refuses to delete what is in use, so each deletion is a transaction of its own.
     for chain in &edit.unwanted_chains {
-        let name = |it: &mut Writer| _ = it.text(CHAIN_NAME, chain);
-        _ = commit(socket, |it| add(NFT_MSG_DELCHAIN, NLM_F_NONREC, it, &name));
-        _ = commit(socket, |it| {
-            add(NFT_MSG_DELTABLE, NLM_F_NONREC, it, &|_| {})
-        });
+        let mut batch = Batch::default();
+        batch.delete_unused_chain(table, chain);
+        _ = commit(socket, batch);
+
+        let mut batch = Batch::default();
+        batch.delete_empty_table(table);
+        _ = commit(socket, batch);
     }
     Ok(())
 }
 
-fn commit(socket: &mut Socket, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
-    let marker = |kind: i32| Header {
-        kind: kind as u16,
-        resource: libc::NFNL_SUBSYS_NFTABLES as u16,
-        ..Header::default()
-    };
-    let mut datagram = Vec::new();
-    marker(libc::NFNL_MSG_BATCH_BEGIN).write(&mut datagram, |_| {});
-    fill(&mut datagram);
-    marker(libc::NFNL_MSG_BATCH_END).write(&mut datagram, |_| {});
-
-    // The kernel has dealt with the batch when `send` returns, and replies only with errors.
-    socket.send(&datagram)?;
-    let mut refusal = None;
-    let drained = socket.drain(|reply| refusal = refusal.take().or(reply.outcome()));
-    refusal.unwrap_or(drained)
-}
-
-fn write_expressions(list: &mut Writer, rule: &NewRule) {
-    let mut expression = |name: &str, fill: &dyn Fn(&mut Writer)| {
-        list.nest(LIST_MEMBER, |it| {
-            it.text(EXPRESSION_NAME, name).nest(EXPRESSION_DATA, fill);
-        });
-    };
-    let describe = |extension: &Extension, it: &mut Writer| {
-        it.text(EXTENSION_NAME, &extension.name)
-            .u32(EXTENSION_REVISION, extension.revision.into())
-            .bytes(EXTENSION_DATA, &extension.data);
-    };
-    for extension in &rule.matches {
-        expression("match", &|it| describe(extension, it));
+/// Writes the rule as iptables-nft itself would, so that it can still read the table.
+fn encode(new: &NewRule) -> Rule {
+    let mut rule = Rule::new();
+    for test in &new.matches {
+        rule = rule.iptables_match(&test.name, test.revision, &test.data);
     }
-    expression("counter", &|_| {});
-    if let Some(target) = &rule.target {
-        return expression("target", &|it| describe(target, it));
+    rule = rule.counter();
+    match &new.target {
+        Some(target) => rule.iptables_target(&target.name, target.revision, &target.data),
+        None => rule.accept(),
     }
-    expression("immediate", &|it| {
-        it.u32(IMMEDIATE_REGISTER, libc::NFT_REG_VERDICT as u32);
-        it.nest(IMMEDIATE_DATA, |data| {
-            data.nest(DATA_VERDICT, |it| {
-                _ = it.u32(VERDICT_CODE, libc::NF_ACCEPT as u32)
-            });
-        });
-    });
 }
 
 /// What a rule's register holds, for the comparison that follows.
@@ -254,7 +210,8 @@ fn parse_rule(family: Family, attributes: Attributes) -> Option<ForeignRule> {
     };
     let mut loaded = Loaded::Other;
     // A `dnat to` loads its address and its port before it.
-    let (mut nat_address, mut nat_port) = (None, None);
+    let mut nat_address = None;
+    let mut nat_port = None;
     for expression in attributes.list(RULE_EXPRESSIONS) {
         let data = expression.nested(EXPRESSION_DATA).unwrap_or_default();
         match expression.text(EXPRESSION_NAME)? {
@@ -352,39 +309,34 @@ fn port(bytes: &[u8]) -> Option<u16> {
     bytes.try_into().ok().map(u16::from_be_bytes)
 }
 
-pub fn address_length(family: Family) -> usize {
-    match family {
-        Family::V4 => 4,
-        Family::V6 => 16,
-    }
+/// Names each nftables forward chain whose policy is to drop, apart from iptables' own.
+pub fn dropping_nftables_forward_chains() -> io::Result<Vec<String>> {
+    let every_chain = Header {
+        kind: Operation::GetChains.kind(),
+        flags: libc::NLM_F_DUMP as u16,
+        ..Header::default()
+    };
+    let mut names = Vec::new();
+    let each = |chain: Message| names.extend(name_if_dropping(chain));
+    Socket::open()?.request(every_chain, |_| {}, each)?;
+    names.retain(|name| name != "ip filter FORWARD" && name != "ip6 filter FORWARD");
+    Ok(names)
 }
 
-/// What does not exist gives no replies.
-fn get(
-    socket: &mut Socket,
-    operation: i32,
-    flags: i32,
-    family: Family,
-    table: &str,
-    narrow: impl FnOnce(&mut Writer),
-    mut each: impl FnMut(Attributes),
-) -> io::Result<()> {
-    let outcome = socket.request(
-        header(operation, flags, family),
-        |request| narrow(request.text(TABLE, table)),
-        |reply| each(reply.attributes),
+fn name_if_dropping(message: Message) -> Option<String> {
+    let family = match message.family().into() {
+        libc::NFPROTO_INET => "inet",
+        libc::NFPROTO_IPV4 => "ip",
+        libc::NFPROTO_IPV6 => "ip6",
+        _ => return None,
+    };
+    let chain = message.attributes;
+    let drops = chain.nested(CHAIN_HOOK)?.u32(HOOK_NUMBER)? == libc::NF_INET_FORWARD as u32
+        && chain.u32(CHAIN_POLICY)? == libc::NF_DROP as u32;
+    let name = format!(
+        "{family} {} {}",
+        chain.text(TABLE)?,
+        chain.text(CHAIN_NAME)?
     );
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
-}
-
-fn header(operation: i32, flags: i32, family: Family) -> Header {
-    Header {
-        kind: (libc::NFNL_SUBSYS_NFTABLES << 8 | operation) as u16,
-        flags: flags as u16,
-        family: TableFamily::from(family) as u8,
-        resource: 0,
-    }
+    drops.then(|| name.escape_debug().to_string())
 }

@@ -37,47 +37,52 @@ impl Nftables {
 
     /// All of it takes effect, or none.
     pub fn commit(&mut self, batch: Batch) -> Result<(), CommitError> {
-        self.transact(batch, true)
+        commit(&mut self.socket, batch)
     }
 
     /// Has the kernel validate the batch, and then discard it.
     pub fn check(&mut self, batch: Batch) -> Result<(), CommitError> {
-        self.transact(batch, false)
+        transact(&mut self.socket, batch, false)
     }
+}
 
-    fn transact(&mut self, batch: Batch, commit: bool) -> Result<(), CommitError> {
-        if batch.is_empty() {
-            return Ok(());
-        }
-        let datagram = frame(batch, commit);
-        let whole = |cause| CommitError {
-            operation: format!("a transaction of {} bytes", datagram.len()),
-            cause,
-        };
-        self.socket.send(&datagram).map_err(whole)?;
+/// As [`Nftables::commit`], for a socket that also carries other requests.
+pub fn commit(socket: &mut Socket, batch: Batch) -> Result<(), CommitError> {
+    transact(socket, batch, true)
+}
 
-        let mut refusal = None;
-        let mut acknowledged = false;
-        let drained = self.socket.drain(|reply| match reply.outcome() {
-            Some(Ok(())) => acknowledged = true,
-            Some(Err(cause)) if refusal.is_none() => refusal = Some((reply.sequence, cause)),
-            _ => {}
+fn transact(socket: &mut Socket, batch: Batch, commit: bool) -> Result<(), CommitError> {
+    if batch.is_empty() {
+        return Ok(());
+    }
+    let datagram = frame(batch, commit);
+    let whole = |cause| CommitError {
+        operation: format!("a transaction of {} bytes", datagram.len()),
+        cause,
+    };
+    socket.send(&datagram).map_err(whole)?;
+
+    let mut refusal = None;
+    let mut acknowledged = false;
+    let drained = socket.drain(|reply| match reply.outcome() {
+        Some(Ok(())) => acknowledged = true,
+        Some(Err(cause)) if refusal.is_none() => refusal = Some((reply.sequence, cause)),
+        _ => {}
+    });
+    if let Some((offset, cause)) = refusal {
+        let refused = datagram
+            .get(offset as usize..)
+            .and_then(|rest| Message::split(rest).next());
+        return Err(match refused.and_then(describe) {
+            Some(operation) => CommitError { operation, cause },
+            None => whole(cause),
         });
-        if let Some((offset, cause)) = refusal {
-            let refused = datagram
-                .get(offset as usize..)
-                .and_then(|rest| Message::split(rest).next());
-            return Err(match refused.and_then(describe) {
-                Some(operation) => CommitError { operation, cause },
-                None => whole(cause),
-            });
-        }
-        drained.map_err(whole)?;
-        if acknowledged {
-            Ok(())
-        } else {
-            Err(whole(io::Error::other("no reply came")))
-        }
+    }
+    drained.map_err(whole)?;
+    if acknowledged {
+        Ok(())
+    } else {
+        Err(whole(io::Error::other("no reply came")))
     }
 }
 
@@ -95,7 +100,8 @@ fn frame(batch: Batch, commit: bool) -> Vec<u8> {
     datagram.extend(batch.into_messages());
 
     // The stages were numbered apart, so each message gets its final offset here.
-    let (mut offset, mut last) = (0, 0);
+    let mut offset = 0;
+    let mut last = 0;
     while let Some(length) = datagram[offset..]
         .first_chunk()
         .copied()
@@ -135,10 +141,8 @@ fn describe(message: Message) -> Option<String> {
         .iter()
         .find(|(operation, ..)| operation.kind() == message.kind)?;
     let table = message.attributes.text(TABLE)?;
-    Some(
-        match message.attributes.text(*name).filter(|_| *name != TABLE) {
-            Some(name) => format!("to {phrase} {name} in {table}"),
-            None => format!("to {phrase} {table}"),
-        },
-    )
+    Some(match message.attributes.text(*name) {
+        Some(object) if *name != TABLE => format!("to {phrase} {object} in {table}"),
+        _ => format!("to {phrase} {table}"),
+    })
 }

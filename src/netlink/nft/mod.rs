@@ -5,6 +5,6 @@ mod monitor;
 mod read;
 
 pub use crate::wire::nft::*;
-pub use commit::{CommitError, Nftables};
+pub use commit::{CommitError, Nftables, commit};
 pub use monitor::ForeignCommit;
 pub use read::{ChainEntry, RuleEntry};

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use super::numbers::{
-    CHAIN_NAME, COUNTER_BYTES, COUNTER_PACKETS, ELEMENT_LIST, EXPRESSION_DATA, EXPRESSION_NAME,
-    NAME, OBJECT_COUNTER, OBJECT_DATA, OBJECT_TYPE, RULE_EXPRESSIONS, RULE_HANDLE, RULE_USERDATA,
-    SET_FLAGS, TABLE, TABLE_FLAGS, TABLE_OWNER,
+    CHAIN_NAME, CHAIN_POLICY, COUNTER_BYTES, COUNTER_PACKETS, ELEMENT_LIST, EXPRESSION_DATA,
+    EXPRESSION_NAME, IMMEDIATE_DATA, NAME, OBJECT_COUNTER, OBJECT_DATA, OBJECT_TYPE,
+    RULE_EXPRESSIONS, RULE_HANDLE, RULE_USERDATA, SET_FLAGS, TABLE, TABLE_FLAGS, TABLE_OWNER,
 };
 use super::{
     ChainDump, Element, Nftables, Operation, RuleDump, SetDump, Table, TableDump, TableFamily,
@@ -67,7 +68,6 @@ impl Nftables {
     }
 
     pub fn chains(&mut self, table: Table) -> io::Result<Vec<ChainEntry>> {
-        const POLICY: u16 = 5;
         self.dump(
             Operation::GetChains,
             table,
@@ -76,7 +76,7 @@ impl Nftables {
                 Some(ChainEntry {
                     name: chain.text(CHAIN_NAME)?.into(),
                     drops: chain
-                        .u32(POLICY)
+                        .u32(CHAIN_POLICY)
                         .map(|policy| policy == libc::NF_DROP as u32),
                 })
             },
@@ -85,7 +85,6 @@ impl Nftables {
 
     /// Of one chain, or of all, in the order that they run.
     pub fn rules(&mut self, table: Table, chain: Option<&str>) -> io::Result<Vec<RuleEntry>> {
-        const IMMEDIATE_DATA: u16 = 2;
         let narrow = |request: &mut Writer| _ = chain.map(|chain| request.text(NAME, chain));
         self.dump(Operation::GetRules, table, narrow, |rule| {
             let target = rule
@@ -152,7 +151,9 @@ impl Nftables {
     pub fn dump_elements_briefly(table: Table, set: &str) -> io::Result<SetDump> {
         const MOST_BYTES: usize = 16 << 20;
         // Only closing its socket ends a dump early.
-        let (mut socket, mut request, mut dump) = (Socket::open()?, Vec::new(), SetDump::default());
+        let mut socket = Socket::open()?;
+        let mut request = Vec::new();
+        let mut dump = SetDump::default();
         let header = Operation::GetElements.header(table.family, libc::NLM_F_DUMP);
         header.write(&mut request, |it| {
             _ = it.text(TABLE, table.name).text(NAME, set)
@@ -197,7 +198,7 @@ impl Nftables {
         let mut sets = BTreeMap::from_iter(self.declared_sets(table)?);
         let unread = Mutex::new(sets.iter_mut().filter(|(name, _)| wanted(name)));
         let read_some = || {
-            let next = || unread.lock().ok()?.next();
+            let next = || unread.lock().next();
             while let Some((name, set)) = next() {
                 let read = Self::dump_elements_briefly(table, name)?;
                 (set.elements, set.is_cut_short) = (read.elements, read.is_cut_short);

@@ -38,7 +38,8 @@ pub const EXTENT: Extent = Extent {
 
 /// Without a mark, it removes our rules.
 pub fn plan(listing: &Listing, mark: Option<u32>, has_connmark: bool) -> Edit {
-    let (mut edit, mut kept) = (Edit::default(), Vec::new());
+    let mut edit = Edit::default();
+    let mut kept = Vec::new();
     for (start, rules) in WANTED {
         let (Some(mark), Some(_)) = (mark, listing.chain(start)) else {
             continue;
@@ -120,7 +121,9 @@ impl<'a> Walk<'a> {
         // A table that was read in the midst of a change may seem to have a loop.
         self.summaries.insert(chain, Summary::default());
         let is_built_in = chain == self.start;
-        let (mut summary, mut held, mut catch_all) = (Summary::default(), Vec::new(), None);
+        let mut summary = Summary::default();
+        let mut held = Vec::new();
+        let mut catch_all = None;
         // Once some packets have returned, even a rule for all the rest tells packets apart.
         let mut some_have_returned = false;
         for rule in self.rules.remove(chain).unwrap_or_default() {

@@ -16,8 +16,8 @@ use foldhash::HashMap;
 
 use crate::model::{Backoff, Family};
 use crate::netlink::Socket;
+use crate::netlink::firewall::legacy::LegacyTable;
 use crate::netlink::firewall::{Edit, Extent, Iptables, Listing};
-use crate::netlink::legacy::LegacyTable;
 use crate::netlink::nft::Nftables;
 
 /// A table of iptables-legacy can be replaced by another of the same shape.
@@ -188,7 +188,8 @@ fn has_family(family: Family) -> bool {
 
 /// The programs whose FORWARD chain refuses a new connection that no rule is about.
 pub fn forward_chains_that_refuse() -> io::Result<Vec<Iptables>> {
-    let (mut socket, mut refusing) = (Socket::open()?, Vec::new());
+    let mut socket = Socket::open()?;
+    let mut refusing = Vec::new();
     for iptables in Iptables::all() {
         if filter::refuses_by_default(&iptables.list(&mut socket, filter::EXTENT)?) {
             refusing.push(iptables);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use compact_str::CompactString;
-use libc::{NLM_F_APPEND, NLM_F_CREATE};
+use libc::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_NONREC};
 
 use super::numbers::{
     CHAIN_NAME, COUNTER_BYTES, COUNTER_PACKETS, ELEMENT_LIST, NAME, OBJECT_COUNTER, OBJECT_DATA,
@@ -60,6 +60,16 @@ impl Batch {
         self.open(Operation::DeleteTable, table, 0, |_| {});
     }
 
+    /// A table that exists keeps its flags, as another program's must.
+    pub fn add_table_if_missing(&mut self, table: Table) {
+        self.open(Operation::AddTable, table, NLM_F_CREATE, |_| {});
+    }
+
+    /// The kernel refuses this while the table holds anything.
+    pub fn delete_empty_table(&mut self, table: Table) {
+        self.open(Operation::DeleteTable, table, NLM_F_NONREC, |_| {});
+    }
+
     pub fn add_chain(&mut self, table: Table, chain: &str) {
         self.open(Operation::AddChain, table, NLM_F_CREATE, |it| {
             _ = it.text(CHAIN_NAME, chain)
@@ -82,6 +92,21 @@ impl Batch {
     pub fn delete_chain(&mut self, table: Table, chain: &str) {
         self.close(Operation::DeleteChain, table, |it| {
             _ = it.text(CHAIN_NAME, chain)
+        });
+    }
+
+    /// The kernel refuses this while the chain has a rule, or a rule jumps to it.
+    pub fn delete_unused_chain(&mut self, table: Table, chain: &str) {
+        self.open(Operation::DeleteChain, table, NLM_F_NONREC, |it| {
+            it.text(CHAIN_NAME, chain);
+        });
+    }
+
+    /// Puts the rule ahead of the one that has the handle `before`.
+    pub fn insert_rule(&mut self, table: Table, chain: &str, before: u64, rule: &Rule) {
+        const POSITION: u16 = 6;
+        self.open(Operation::AddRule, table, NLM_F_CREATE, |it| {
+            rule.write(it.text(NAME, chain).u64(POSITION, before))
         });
     }
 

@@ -1,6 +1,6 @@
 //! Where a base chain hooks in.
 
-use super::numbers::{CHAIN_HOOK, HOOK_DEVICE};
+use super::numbers::{CHAIN_HOOK, CHAIN_POLICY, HOOK_DEVICE, HOOK_NUMBER};
 use crate::wire::Writer;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,11 +47,9 @@ impl<'a> BaseChain<'a> {
         }
     }
 
-    pub fn write(&self, chain: &mut Writer) {
-        const POLICY: u16 = 5;
+    pub(super) fn write(&self, chain: &mut Writer) {
         const TYPE: u16 = 7;
         const FLAGS: u16 = 10;
-        const HOOK_NUMBER: u16 = 1;
         const HOOK_PRIORITY: u16 = 2;
         const BASE_AND_OFFLOADED: u32 = 0b11;
 
@@ -64,7 +62,7 @@ impl<'a> BaseChain<'a> {
         };
         chain
             .text(TYPE, self.kind)
-            .u32(POLICY, libc::NF_ACCEPT as u32)
+            .u32(CHAIN_POLICY, libc::NF_ACCEPT as u32)
             .nest(CHAIN_HOOK, |hook| {
                 hook.u32(HOOK_NUMBER, number)
                     .u32(HOOK_PRIORITY, self.priority.cast_unsigned());

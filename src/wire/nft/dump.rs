@@ -85,13 +85,13 @@ impl RuleDump {
     }
 
     fn immediates(&self) -> impl Iterator<Item = Attributes<'_>> {
-        const DATA: u16 = 2;
         let immediates = self.expressions().filter(|(name, _)| *name == "immediate");
-        immediates.filter_map(|(_, immediate)| immediate.nested(DATA))
+        immediates.filter_map(|(_, immediate)| immediate.nested(IMMEDIATE_DATA))
     }
 
     fn is(&self, rule: &Rule) -> bool {
-        let (found, sent) = (Attributes(&self.expressions), rule.expressions());
+        let found = Attributes(&self.expressions);
+        let sent = rule.expressions();
         let same = |((_, found), (_, sent))| Attributes(found).echo(Attributes(sent));
         found.count() == sent.count() && found.zip(sent).all(same)
     }
@@ -111,7 +111,11 @@ impl SetDump {
     pub fn new(set: Attributes) -> Self {
         // The kernel chooses a verdict's length itself.
         let holds_verdicts = set.u32(SET_DATA_TYPE) == Some(libc::NFT_DATA_VERDICT);
-        let value_length = set.u32(SET_DATA_LENGTH).filter(|_| !holds_verdicts);
+        let value_length = if holds_verdicts {
+            None
+        } else {
+            set.u32(SET_DATA_LENGTH)
+        };
         let shape = [set.u32(SET_FLAGS), set.u32(SET_KEY_LENGTH), value_length];
         Self {
             shape: shape.map(Option::unwrap_or_default),
@@ -155,8 +159,10 @@ impl<'a> Element<'a> {
     /// The packets and bytes that its counter has seen.
     pub fn counted(self) -> Option<(u64, u64)> {
         let expression = self.0.nested(ELEMENT_EXPRESSION)?;
-        let is_counter = expression.text(EXPRESSION_NAME) == Some("counter");
-        let counter = expression.nested(EXPRESSION_DATA).filter(|_| is_counter)?;
+        if expression.text(EXPRESSION_NAME)? != "counter" {
+            return None;
+        }
+        let counter = expression.nested(EXPRESSION_DATA)?;
         counter.u64(COUNTER_PACKETS).zip(counter.u64(COUNTER_BYTES))
     }
 

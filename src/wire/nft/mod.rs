@@ -4,6 +4,7 @@ mod batch;
 mod chain;
 mod dump;
 mod field;
+mod key;
 pub mod numbers;
 mod rule;
 mod set;
@@ -12,8 +13,9 @@ pub use batch::Batch;
 pub use chain::{BaseChain, Hook};
 pub use dump::{ChainDump, Element, RuleDump, SetDump, TableDump, comment, verdict_target};
 pub use field::Field;
+pub use key::Key;
 pub use rule::{Limit, Rule, Verdict};
-pub use set::{Elements, Key, SetKind};
+pub use set::{Elements, SetKind};
 
 use crate::model::Family;
 

@@ -13,14 +13,16 @@ const RESTART_ALLOWANCE: Duration = Duration::from_secs(5);
 /// last did, and syncs at least hourly.
 const LONGEST_SILENCE: Duration = Duration::from_mins(130);
 
+/// What to do about kube-proxy's rules.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum NextStep {
     /// There is nothing to do.
     Wait,
-    Remove,
-    Visible,
+    RemoveRules,
+    /// A kube-proxy can be seen to run.
+    KeepForVisible,
     /// Rules were written while no kube-proxy could be seen.
-    Hidden,
+    KeepForHidden,
 }
 
 #[derive(Debug)]
@@ -34,9 +36,9 @@ enum State {
 }
 
 #[derive(Debug)]
-pub struct Judge(State);
+pub struct Detector(State);
 
-impl Judge {
+impl Detector {
     /// `marked` says that our last run knew of a hidden kube-proxy.
     pub fn new(marked: bool) -> Self {
         Self(if marked {
@@ -46,7 +48,7 @@ impl Judge {
         })
     }
 
-    pub fn handle_look(&mut self, stamp: Stamp, visible: bool, now: Instant) -> Verdict {
+    pub fn handle_look(&mut self, stamp: Stamp, visible: bool, now: Instant) -> NextStep {
         self.0 = match std::mem::replace(&mut self.0, State::Clear) {
             _ if visible => State::Visible,
             // Even with no stamp: a removal that was cut short leaves chains that nothing enters.
@@ -70,10 +72,10 @@ impl Judge {
             State::Clear | State::Departed(..) | State::Hidden(..) => State::Hidden(stamp, now),
         };
         match self.0 {
-            State::Starting | State::Clear | State::Departed(..) => Verdict::Wait,
-            State::Visible => Verdict::Visible,
-            State::Hidden(..) => Verdict::Hidden,
-            State::Removing => Verdict::Remove,
+            State::Starting | State::Clear | State::Departed(..) => NextStep::Wait,
+            State::Visible => NextStep::KeepForVisible,
+            State::Hidden(..) => NextStep::KeepForHidden,
+            State::Removing => NextStep::RemoveRules,
         }
     }
 
@@ -91,21 +93,22 @@ impl Judge {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::{Hidden, Remove, Visible, Wait};
+    use super::NextStep::{KeepForHidden, KeepForVisible, RemoveRules, Wait};
     use super::*;
 
     const NO_RULES: u64 = 0;
 
     /// Each look is a time in seconds, a version of the rules, and whether the proxy is visible.
-    fn verdicts<const N: usize>(marked: bool, looks: [(u64, u64, bool); N]) -> [Verdict; N] {
-        let (mut judge, start) = (Judge::new(marked), Instant::now());
+    fn steps<const N: usize>(marked: bool, looks: [(u64, u64, bool); N]) -> [NextStep; N] {
+        let mut detector = Detector::new(marked);
+        let start = Instant::now();
         looks.map(|(second, version, visible)| {
             let stamp = Stamp(Vec::from_iter((version != NO_RULES).then_some(version)));
-            let verdict = judge.handle_look(stamp, visible, start + Duration::from_secs(second));
-            if verdict == Remove {
-                judge.handle_removal();
+            let step = detector.handle_look(stamp, visible, start + Duration::from_secs(second));
+            if step == RemoveRules {
+                detector.handle_removal();
             }
-            verdict
+            step
         })
     }
 
@@ -117,19 +120,28 @@ mod tests {
             (2, 2, false),
             (900, 2, false),
         ];
-        assert_eq!(verdicts(false, looks), [Remove, Wait, Hidden, Hidden]);
+        assert_eq!(
+            steps(false, looks),
+            [RemoveRules, Wait, KeepForHidden, KeepForHidden]
+        );
     }
 
     #[test]
     fn a_visible_proxy_keeps_its_rules_until_it_has_stayed_away() {
         let looks = [(0, 1, true), (1, 2, false), (2, 2, false), (9, 2, false)];
-        assert_eq!(verdicts(false, looks), [Visible, Wait, Wait, Remove]);
+        assert_eq!(
+            steps(false, looks),
+            [KeepForVisible, Wait, Wait, RemoveRules]
+        );
     }
 
     #[test]
     fn a_proxy_that_restarts_out_of_sight_keeps_its_rules() {
         let looks = [(0, 1, true), (1, 1, false), (3, 2, false), (60, 2, false)];
-        assert_eq!(verdicts(false, looks), [Visible, Wait, Hidden, Hidden]);
+        assert_eq!(
+            steps(false, looks),
+            [KeepForVisible, Wait, KeepForHidden, KeepForHidden]
+        );
     }
 
     #[test]
@@ -140,6 +152,9 @@ mod tests {
             (14_000, 2, false),
             (15_000, 2, false),
         ];
-        assert_eq!(verdicts(true, looks), [Hidden, Hidden, Hidden, Remove]);
+        assert_eq!(
+            steps(true, looks),
+            [KeepForHidden, KeepForHidden, KeepForHidden, RemoveRules]
+        );
     }
 }

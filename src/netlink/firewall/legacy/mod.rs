@@ -12,10 +12,10 @@ use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
 
-use super::firewall::nft::address_length;
-use super::firewall::{Action, Chain, Extension, Extent, ForeignRule, Listing};
-use super::{address, half_word, word};
+use super::extension::address_length;
+use super::{Action, Chain, Extension, Extent, ForeignRule, Listing};
 use crate::model::Family;
+use crate::netlink::{address, half_word, word};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -80,13 +80,19 @@ impl Entry<'_> {
     /// The standard target has no name, and holds a verdict if negative, or else the offset of
     /// the entry to go on with.
     fn verdict(&self) -> Option<i32> {
-        let verdict = word(&self.target.data, 0).filter(|_| self.target.name.is_empty());
-        verdict.map(u32::cast_signed)
+        if !self.target.name.is_empty() {
+            return None;
+        }
+        word(&self.target.data, 0).map(u32::cast_signed)
     }
 
     /// A chain that is not built in begins with an `ERROR` target that holds its name.
     fn begins_chain(&self) -> Option<String> {
-        (self.target.name == MARKER).then(|| self.target.text(0))?
+        if self.target.name == MARKER {
+            self.target.text(0)
+        } else {
+            None
+        }
     }
 }
 
@@ -201,7 +207,8 @@ impl LegacyTable {
     }
 
     fn describe(&self, entry: &Entry, chain: &str, chains: &HashMap<i32, String>) -> ForeignRule {
-        let (layout, length) = (Layout::of(self.family), address_length(self.family));
+        let layout = Layout::of(self.family);
+        let length = address_length(self.family);
         let selector = &entry.bytes[..layout.selector_length];
         // The source comes first, then the destination, and then their two masks.
         let one_destination = selector[3 * length..][..length]
@@ -215,7 +222,11 @@ impl LegacyTable {
             chain: chain.into(),
             id: entry.offset.into(),
             is_selective: others.iter().any(|byte| *byte != 0) || *inverted != 0,
-            destination: address(&selector[length..][..length]).filter(|_| one_destination),
+            destination: if one_destination {
+                address(&selector[length..][..length])
+            } else {
+                None
+            },
             action: match entry.verdict() {
                 Some(DROP) => Action::Refuse,
                 Some(RETURN) => Action::Return,
@@ -235,9 +246,11 @@ impl LegacyTable {
     }
 
     fn entries_in_chains(&self) -> Vec<Placed<'_>> {
-        let (mut placed, mut chain) = (Vec::<Placed>::new(), String::new());
+        let mut placed = Vec::<Placed>::new();
+        let mut chain = String::new();
         for entry in self.entries() {
-            let (hook, name) = (self.hook_starting_at(entry.offset), entry.begins_chain());
+            let hook = self.hook_starting_at(entry.offset);
+            let name = entry.begins_chain();
             let role = if name.is_some() {
                 Role::Marker
             } else {
@@ -263,9 +276,10 @@ impl LegacyTable {
             let target_at = usize::from(half_word(rest, layout.target_offset_at)?);
             let length = usize::from(half_word(rest, layout.target_offset_at + 2)?);
             let bytes = rest.split_off(..length)?;
-            let mut target = bytes
-                .get(target_at..)
-                .filter(|_| target_at >= layout.matches_at)?;
+            if target_at < layout.matches_at {
+                return None;
+            }
+            let mut target = bytes.get(target_at..)?;
             Some(Entry {
                 offset,
                 bytes,
@@ -283,8 +297,10 @@ impl LegacyTable {
 }
 
 fn get(socket: &Socket, family: Family, option: i32, mut buffer: Vec<u8>) -> io::Result<Vec<u8>> {
-    let (value, mut length) = (buffer.as_mut_ptr().cast(), buffer.len() as libc::socklen_t);
-    let (descriptor, level) = (socket.as_raw_fd(), Layout::of(family).level);
+    let value = buffer.as_mut_ptr().cast();
+    let mut length = buffer.len() as libc::socklen_t;
+    let descriptor = socket.as_raw_fd();
+    let level = Layout::of(family).level;
     // SAFETY: `value` points to `length` bytes that nothing else uses during the call.
     let code = unsafe { libc::getsockopt(descriptor, level, option, value, &mut length) };
     Ok(nix::Error::result(code).map(|_| buffer)?)

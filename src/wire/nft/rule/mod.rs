@@ -1,6 +1,8 @@
 //! Rules, built an expression at a time in the shapes that `nft` itself writes, so that it can
 //! list them and load the listing again.
 
+mod load;
+
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -249,6 +251,39 @@ impl Rule {
     }
 }
 
+/// What iptables-nft writes. `data` is the C structure of one of iptables' matches or targets.
+impl Rule {
+    pub fn iptables_match(self, name: &str, revision: u8, data: &[u8]) -> Self {
+        self.extension("match", name, revision, data)
+    }
+
+    pub fn iptables_target(self, name: &str, revision: u8, data: &[u8]) -> Self {
+        self.extension("target", name, revision, data)
+    }
+
+    /// Counts in the rule itself.
+    pub fn counter(self) -> Self {
+        self.expression("counter", |_| {})
+    }
+
+    pub fn accept(self) -> Self {
+        self.immediate(VERDICT_REGISTER, |data| {
+            data.nest(DATA_VERDICT, |verdict| {
+                verdict.u32(VERDICT_CODE, libc::NF_ACCEPT as u32);
+            });
+        })
+    }
+
+    fn extension(self, kind: &str, name: &str, revision: u8, data: &[u8]) -> Self {
+        self.expression(kind, |extension| {
+            extension
+                .text(EXTENSION_NAME, name)
+                .u32(EXTENSION_REVISION, revision.into())
+                .bytes(EXTENSION_DATA, data);
+        })
+    }
+}
+
 const DYNSET_NAME: u16 = 1;
 const DYNSET_OPERATION: u16 = 3;
 const DYNSET_KEY_REGISTER: u16 = 4;
@@ -269,7 +304,7 @@ impl Rule {
         Attributes(&self.expressions)
     }
 
-    pub(super) fn expression(mut self, name: &str, fill: impl FnOnce(&mut Writer)) -> Self {
+    fn expression(mut self, name: &str, fill: impl FnOnce(&mut Writer)) -> Self {
         Writer::new(&mut self.expressions).nest(LIST_MEMBER, |expression| {
             expression
                 .text(EXPRESSION_NAME, name)
@@ -301,11 +336,10 @@ impl Rule {
 
     fn immediate(self, register: u32, fill: impl FnOnce(&mut Writer)) -> Self {
         const DESTINATION_REGISTER: u16 = 1;
-        const DATA: u16 = 2;
         self.expression("immediate", |immediate| {
             immediate
                 .u32(DESTINATION_REGISTER, register)
-                .nest(DATA, fill);
+                .nest(IMMEDIATE_DATA, fill);
         })
     }
 

@@ -41,7 +41,8 @@ impl LegacyTable {
         let removed_chains = self.removable_chains(edit);
         let mut block = Vec::with_capacity(self.block.len());
         // For each old offset, where to go on instead, and where that entry itself now is.
-        let (mut successors, mut moved) = (HashMap::new(), HashMap::new());
+        let mut successors = HashMap::new();
+        let mut moved = HashMap::new();
         let mut jumps = Vec::new();
         // For each new entry, the old entry whose counters it keeps.
         let mut origins = Vec::new();
@@ -103,8 +104,10 @@ impl LegacyTable {
     unsafe fn set(&self, option: i32, mut request: Vec<u8>, tail: &[u8]) -> io::Result<()> {
         request.resize(request.len().next_multiple_of(ALIGNMENT), 0);
         request.extend(tail);
-        let (value, length) = (request.as_ptr().cast(), request.len() as libc::socklen_t);
-        let (descriptor, level) = (self.socket.as_raw_fd(), Layout::of(self.family).level);
+        let value = request.as_ptr().cast();
+        let length = request.len() as libc::socklen_t;
+        let descriptor = self.socket.as_raw_fd();
+        let level = Layout::of(self.family).level;
         // SAFETY: `value` points to `length` bytes, and the caller answers for what they hold.
         let code = unsafe { libc::setsockopt(descriptor, level, option, value, length) };
         Ok(nix::Error::result(code).map(drop)?)
