@@ -24,7 +24,7 @@ use crate::policy::Settings;
 use crate::source::api::ApiSettings;
 use file::ConfigFile;
 pub use flags::{Flags, PolicyFlags, go_switch};
-pub use load::{Invocation, METRICS_PORT, STATUS_PORT};
+pub use load::{Invocation, STATUS_PORT};
 pub use shape::switch as parse_switch;
 
 #[derive(Debug, Clone)]

@@ -90,7 +90,7 @@ fn only_the_node_itself_may_ask_wherever_metrics_are_bound() {
     let (code, printed) = status(&node.netns, &[]);
     assert_eq!(code, Some(2));
     assert!(
-        printed.contains("no daemon listens on 127.0.0.1:10266 or 127.0.0.1:10249"),
+        printed.contains("no daemon listens on 127.0.0.1:10266;"),
         "{printed}"
     );
 

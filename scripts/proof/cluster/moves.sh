@@ -15,7 +15,6 @@ apply_previous_release() {
 }
 
 stage_upgrade() {
-    local node
     apply_previous_release
     expect_guarded
 
@@ -28,15 +27,6 @@ stage_upgrade() {
     system rollout restart daemonset/kube-sluice >/dev/null
     rolled_out kube-sluice
     end_stream "a rolling restart"
-
-    start_stream
-    apply_previous_release
-    for node in "${nodes[@]}"; do
-        # The step that docs/tasks/upgrade.md gives.
-        on "$node" bash -c "$(grep '^nft list tables' docs/tasks/upgrade.md)"
-        ! on "$node" nft list tables | grep -E 'v2|early' || die "a newer table is left"
-    done
-    end_stream "going back to $previous_release"
     clean_up_and_uninstall
 }
 

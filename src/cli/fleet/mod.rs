@@ -13,7 +13,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::output::Output;
-use crate::observe::report::{Report, ReportTotals};
+use crate::config::STATUS_PORT;
+use crate::observe::report::Report;
 use crate::source::api::ClusterArgs;
 
 /// kubectl runs a program of this name for `kubectl sluice`.
@@ -40,9 +41,9 @@ pub struct Args {
     /// k8s-app=kube-proxy]
     #[arg(short = 'l', long, value_name = "LABELS")]
     selector: Option<String>,
-    /// The port of the daemon's --status-bind-address [default: 10266, or else 10249]
-    #[arg(long, value_name = "PORT")]
-    port: Option<u16>,
+    /// The port of the daemon's --status-bind-address
+    #[arg(long, value_name = "PORT", default_value_t = STATUS_PORT)]
+    port: u16,
     /// How many seconds to wait for each node
     #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = seconds)]
     timeout: Duration,
@@ -144,16 +145,7 @@ impl NodeState {
     }
 
     fn new(node: String, pod: String, report: Report) -> Self {
-        // An earlier release has no totals, and lists its Services whatever it is asked.
-        let totals = report.totals.unwrap_or_else(|| {
-            let mut totals = ReportTotals::default();
-            for service in &report.services {
-                totals.services += i64::from(!service.status.frontends.is_empty());
-                totals.denied_packets += service.denied.unwrap_or_default().packets;
-                totals.audited_packets += service.audited.unwrap_or_default().packets;
-            }
-            totals
-        });
+        let totals = report.totals.unwrap_or_default();
         Self {
             node,
             pod: Some(pod),
@@ -205,15 +197,16 @@ mod tests {
 
     use super::*;
 
-    /// A report with the fields of the first release, and some more.
+    /// The summary of a node that is well, with `more` in place of some fields.
     fn node(name: &str, more: Value) -> NodeState {
         let mut report = json!({
             "version": "0.1.0", "node": name, "sourceRangeMode": "strict", "waitingFor": [],
-            "interfaces": [{"name": "eth0", "hooked": true, "offload": "off", "offloadRules": 0}],
-            "services": [{
-                "namespace": "shop", "name": "web", "frontends": [], "problems": [],
-                "denied": {"packets": 7, "bytes": 420},
+            "lagSeconds": 0, "policiesKeptUnread": false, "missingKernelFeatures": [],
+            "totals": {"services": 3, "guardedServices": 1, "deniedPackets": 7, "auditedPackets": 0},
+            "interfaces": [{
+                "name": "eth0", "hooked": true, "earlyDrop": "tcx", "offload": "off", "offloadRules": 0,
             }],
+            "lists": [], "policies": [], "problems": [], "services": [],
         });
         report
             .as_object_mut()
@@ -235,10 +228,10 @@ mod tests {
     }
 
     #[test]
-    fn a_daemon_of_the_first_release_still_shows_its_denials_and_early_drop() {
-        let node = node("old", json!({}));
+    fn a_node_that_is_well_shows_its_denials_and_early_drop() {
+        let node = node("well", json!({}));
         assert_eq!(node.denied_packets, Some(7));
-        assert_eq!(Vec::from_iter(node.early_drop), ["nftables"]);
+        assert_eq!(Vec::from_iter(node.early_drop), ["tcx"]);
         assert!(node.concerns.is_empty());
     }
 
@@ -248,7 +241,7 @@ mod tests {
             let nodes = digests.chars().enumerate();
             let nodes =
                 nodes.map(|(index, it)| node(&index.to_string(), json!({"policyDigest": it})));
-            troubled(nodes.chain([node("old", json!({}))]).collect())
+            troubled(nodes.chain([node("no-digest", json!({}))]).collect())
         };
         assert!(fleet("aaa").is_empty());
         assert_eq!(fleet("aba"), ["1"]);

@@ -7,6 +7,7 @@
 use anyhow::{anyhow, bail};
 use foldhash::HashSet;
 use futures_util::{StreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
 use kube::core::params::ListParams;
 use kube::core::{ListMeta, Request};
 use kube::{Api, Client};
@@ -17,7 +18,6 @@ use super::{Args, NodeState};
 use crate::cli::output::one_line;
 use crate::cli::status::{NoDaemon, get};
 use crate::client::{fetch, root_cause};
-use crate::config::{METRICS_PORT, STATUS_PORT};
 use crate::observe::report::{Query, Report};
 
 /// Our own label, and that of a kube-proxy DaemonSet whose image was swapped.
@@ -136,20 +136,14 @@ async fn list<T: DeserializeOwned>(
 }
 
 async fn ask(client: &Client, pod: &Object, args: &Args) -> NodeState {
-    let (node, Metadata { namespace, name }) = (pod.spec.node_name.clone(), &pod.metadata);
+    let node = pod.spec.node_name.clone();
+    let Metadata { namespace, name } = &pod.metadata;
     let answer = async {
         if pod.status.phase != "Running" {
             bail!("its pod is {}", pod.status.phase);
         }
         let pods = Api::namespaced(client.clone(), namespace);
-        match ask_port(&pods, name, args.port.unwrap_or(STATUS_PORT)).await {
-            // An earlier release has only the metrics port.
-            Err(Failure::Port(_)) if args.port.is_none() => {
-                ask_port(&pods, name, METRICS_PORT).await
-            }
-            answer => answer,
-        }
-        .map_err(|(Failure::Port(error) | Failure::Forwarding(error))| error)
+        ask_port(&pods, name, args.port).await
     };
     let answer = tokio::time::timeout(args.timeout, answer).await;
     let pod = format!("{namespace}/{name}");
@@ -159,24 +153,12 @@ async fn ask(client: &Client, pod: &Object, args: &Args) -> NodeState {
     }
 }
 
-enum Failure {
-    /// The API server or the kubelet would not forward, so no other port would do better.
-    Forwarding(anyhow::Error),
-    Port(anyhow::Error),
-}
-
-async fn ask_port(
-    pods: &Api<k8s_openapi::api::core::v1::Pod>,
-    name: &str,
-    port: u16,
-) -> Result<Report, Failure> {
-    let refused = |error| Failure::Forwarding(forwarding_error(&error));
-    let mut forwarder = pods.portforward(name, &[port]).await.map_err(refused)?;
+async fn ask_port(pods: &Api<Pod>, name: &str, port: u16) -> anyhow::Result<Report> {
+    let forwarder = pods.portforward(name, &[port]).await;
+    let mut forwarder = forwarder.map_err(|error| forwarding_error(&error))?;
     let (Some(stream), Some(refusal)) = (forwarder.take_stream(port), forwarder.take_error(port))
     else {
-        return Err(Failure::Forwarding(anyhow!(
-            "port {port} was not forwarded"
-        )));
+        bail!("port {port} was not forwarded");
     };
     let query = Query {
         summary: true,
@@ -189,11 +171,11 @@ async fn ask_port(
     };
     forwarder.abort();
     answer.map_err(|error| {
-        Failure::Port(if error.is::<NoDaemon>() {
+        if error.is::<NoDaemon>() {
             anyhow!("port {port} {error}")
         } else {
             error.context(format!("port {port} does not answer"))
-        })
+        }
     })
 }
 

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::config::{METRICS_PORT, STATUS_PORT};
+use crate::config::STATUS_PORT;
 use crate::observe::report::{Query, Report};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -31,8 +31,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Without an address, the default status port is tried, and then the default metrics port,
-    /// which is all that an earlier release has.
+    /// Without an address, it is looked for at the default status port.
     pub fn new(address: Option<SocketAddr>) -> Self {
         let loopback = |port| {
             [
@@ -44,7 +43,7 @@ impl Daemon {
         let addresses = match address {
             Some(address) if address.ip().is_unspecified() => loopback(address.port()).into(),
             Some(address) => vec![address],
-            None => [STATUS_PORT, METRICS_PORT].map(loopback).concat(),
+            None => loopback(STATUS_PORT).into(),
         };
         Self { addresses }
     }
@@ -80,13 +79,9 @@ impl Daemon {
                 answer => return answer,
             }
         }
-        let tried = self
-            .addresses
-            .iter()
-            .filter(|it| it.is_ipv4() == self.addresses[0].is_ipv4());
-        let tried = Vec::from_iter(tried.map(ToString::to_string)).join(" or ");
+        let address = self.addresses[0];
         bail!(NoDaemon(stranger.unwrap_or(format!(
-            "no daemon listens on {tried}; run this on its node, and give --address if its \
+            "no daemon listens on {address}; run this on its node, and give --address if its \
              --status-bind-address is another"
         ))))
     }
@@ -129,9 +124,7 @@ pub async fn get<T: DeserializeOwned>(
     let text = || String::from_utf8_lossy(&body).trim().to_owned();
     match status {
         StatusCode::OK => serde_json::from_slice(&body).context("the answer is not kube-sluice's"),
-        StatusCode::NOT_FOUND => bail!(NoDaemon(format!(
-            "has no {path}: is that kube-proxy, or an earlier kube-sluice?"
-        ))),
+        StatusCode::NOT_FOUND => bail!(NoDaemon(format!("has no {path}: is that kube-proxy?"))),
         // The question was understood, and this says why it has no answer.
         StatusCode::UNPROCESSABLE_ENTITY => bail!(text()),
         _ => bail!(

@@ -1,7 +1,6 @@
 //! `kube-sluice status`: asks the running daemon what it serves.
 
 mod daemon;
-mod sources;
 pub(super) mod text;
 
 use std::net::SocketAddr;
@@ -25,8 +24,8 @@ pub struct Args {
     /// Show only this namespace
     #[arg(short, long)]
     namespace: Option<String>,
-    /// The daemon's --status-bind-address or --metrics-bind-address [default: ports 10266 and
-    /// 10249 on loopback]
+    /// The daemon's --status-bind-address or --metrics-bind-address [default: port 10266 on
+    /// loopback]
     #[arg(long, aliases = ["status-bind-address", "metrics-bind-address"], value_name = "IP:PORT")]
     address: Option<SocketAddr>,
     #[command(flatten)]
@@ -49,9 +48,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         as_written: args.output.format == Format::Text,
         open_connections: wanted.is_some(),
     };
-    let mut report = runtime.block_on(Daemon::new(args.address).status(&query))?;
-    // A daemon of an earlier release ignores the query.
-    (report.services).retain(|it| query.selects(&it.status.namespace, &it.status.name));
+    let report = runtime.block_on(Daemon::new(args.address).status(&query))?;
     if let (Some(wanted), []) = (wanted, report.services.as_slice()) {
         bail!("the daemon knows no Service {}", quote(wanted));
     }

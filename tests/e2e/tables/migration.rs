@@ -1,4 +1,4 @@
-//! This release takes over from each earlier one under traffic, and gives way to format 1 again.
+//! This release takes over from each earlier one under traffic.
 
 use std::time::{Duration, Instant};
 
@@ -94,30 +94,6 @@ fn an_upgrade_keeps_connections_guards_pins_and_counts() {
 #[test]
 fn so_does_one_that_is_killed_again_and_again() {
     upgrade(10);
-}
-
-#[test]
-fn going_back_loses_no_connection_and_needs_one_table_deleted() {
-    let mut node = Served::start();
-    let served = Family::BOTH.map(|family| node.allowed(family).stream());
-    let denied = node.denied(V4).stream();
-    node.daemon.stop();
-    node.daemon = format1(node.lab.node().sluice(&node.files)).start();
-
-    // The older release's rules come first, even before that step.
-    node.files.apply_all(node.open.slices([node.lab.pod("b")]));
-    node.lab.settle(&node.files);
-    assert_eq!(
-        node.lab.outsider().tcp(node.open.cluster_ip(V4)).pods(32),
-        ["b"]
-    );
-    node.netns().nft(&format!("delete table {TABLE}"));
-    served.iter().for_each(|stream| stream.wait_for_more(20));
-
-    served
-        .into_iter()
-        .for_each(|stream| stream.finish().assert_all_answered());
-    denied.finish().assert_all_dropped();
 }
 
 #[test]

@@ -2,21 +2,25 @@
 
 use std::io::{self, Write};
 
-use super::text::{joined, list, name, section};
+use super::{joined, list, name, section};
 use crate::model::{Action, Scope};
 use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::ServiceStatus;
-use crate::observe::{LazyList, SourceReport};
+use crate::observe::{LazyList, SourceReport, Traffic};
 use crate::policy::{AppliedRule, Role};
 
 pub fn ranges(out: &mut dyn Write, services: &[ServiceReport], shown: usize) -> io::Result<()> {
     let rows = services.iter().filter_map(|service| {
         let admits = admits(&service.status, shown)?;
-        let [denied, audited] = [service.denied, service.audited]
-            .map(|traffic| traffic.map_or("-".into(), |traffic| traffic.packets.to_string()));
+        let denied = packets(service.denied);
+        let audited = packets(service.audited);
         Some([name(service), denied, audited, admits])
     });
     section(out, &["SERVICE", "DENIED", "AUDITED", "ADMITS"], rows)
+}
+
+fn packets(traffic: Option<Traffic>) -> String {
+    traffic.map_or("-".into(), |traffic| traffic.packets.to_string())
 }
 
 /// The Service's own ranges, and then each list that applies. `None` if nothing restricts it.

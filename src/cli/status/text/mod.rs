@@ -1,12 +1,13 @@
 //! The daemon's report, as tables.
 
+mod sources;
+
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::sources;
 use crate::cli::output::{BAD, GOOD, STRONG, WARNING, table};
 use crate::model::{Family, ObjectId, Severity};
 use crate::observe::report::{Report, ServiceReport};
@@ -92,7 +93,7 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
 }
 
 /// A table after a blank line, or nothing when it has no rows.
-pub(super) fn section<const N: usize>(
+fn section<const N: usize>(
     out: &mut dyn Write,
     headers: &[&str; N],
     rows: impl Iterator<Item = [String; N]>,
@@ -145,12 +146,11 @@ fn connections(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()
         let counts = service
             .connections
             .filter(|counts| *counts != Default::default())?;
-        let [forwarded, no_backend] = [counts.forwarded, counts.no_backend]
-            .map(|count| count.map_or("-".into(), |count| count.to_string()));
+        let cell = |count: Option<u64>| count.map_or("-".into(), |count| count.to_string());
         Some([
             name(service),
-            forwarded,
-            no_backend,
+            cell(counts.forwarded),
+            cell(counts.no_backend),
             counts.pins_refused.to_string(),
         ])
     });
@@ -176,7 +176,8 @@ fn problems(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()> {
     let mut separator = "\n";
     for service in services {
         if service.pending {
-            let (gap, name) = (std::mem::take(&mut separator), name(service));
+            let gap = std::mem::take(&mut separator);
+            let name = name(service);
             let note = "it has changed, and the kernel still holds what is shown here";
             writeln!(out, "{gap}{WARNING}pending{WARNING:#}: {name}: {note}")?;
         }
@@ -185,19 +186,21 @@ fn problems(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()> {
                 Severity::Error => (BAD, "error"),
                 Severity::Warning => (WARNING, "warning"),
             };
-            let (gap, name) = (std::mem::take(&mut separator), name(service));
+            let gap = std::mem::take(&mut separator);
+            let name = name(service);
             writeln!(out, "{gap}{style}{label}{style:#}: {name}: {problem}")?;
         }
     }
     Ok(())
 }
 
-pub(super) fn name(service: &ServiceReport) -> String {
+fn name(service: &ServiceReport) -> String {
     ObjectId::new(&service.status.namespace, &service.status.name).to_string()
 }
 
 fn dialled(frontend: &FrontendStatus) -> String {
-    let (port, protocol) = (frontend.port, frontend.protocol);
+    let port = frontend.port;
+    let protocol = frontend.protocol;
     match (frontend.address, frontend.family) {
         (Some(address), _) => format!("{}/{protocol}", SocketAddr::new(address, port)),
         (None, Family::V4) => format!("*:{port}/{protocol}"),
@@ -213,11 +216,7 @@ pub fn list(items: &[impl Display], shown: usize, if_empty: &str) -> String {
     joined(items.iter(), shown, if_empty)
 }
 
-pub(super) fn joined(
-    mut items: impl Iterator<Item: Display>,
-    shown: usize,
-    if_empty: &str,
-) -> String {
+fn joined(mut items: impl Iterator<Item: Display>, shown: usize, if_empty: &str) -> String {
     let first = Vec::from_iter(items.by_ref().take(shown).map(|item| item.to_string()));
     match (first.join(", "), items.count()) {
         (_, 0) if first.is_empty() => if_empty.into(),
