@@ -44,7 +44,7 @@ pub struct Chunks {
     /// The connection is HTTP/2, so it fails by itself when the server stops answering pings.
     pub is_pinged: bool,
     /// How long to wait for each chunk.
-    pub patience: Duration,
+    pub timeout: Duration,
     body: BodyDataStream<Body>,
     suspicion: Suspicion,
 }
@@ -62,7 +62,7 @@ impl Chunks {
         let chunks = Self {
             operation,
             is_pinged: head.version == Version::HTTP_2,
-            patience: SILENCE,
+            timeout: SILENCE,
             body: body.into_data_stream(),
             suspicion: head.extensions.remove().unwrap_or_default(),
         };
@@ -88,7 +88,7 @@ impl Chunks {
         let why = if held > LARGEST_OBJECT {
             format!("an object is larger than {} MiB", LARGEST_OBJECT >> 20)
         } else {
-            match tokio::time::timeout(self.patience, self.body.next()).await {
+            match tokio::time::timeout(self.timeout, self.body.next()).await {
                 Ok(None) => return Ok(None),
                 Ok(Some(Ok(chunk))) => return Ok(Some(chunk)),
                 // A ping that gets no answer shows only as a broken connection.
@@ -96,10 +96,7 @@ impl Chunks {
                     format!("the API server went away or silent: {}", root_cause(&error))
                 }
                 Ok(Some(Err(error))) => format!("the answer broke off: {}", root_cause(&error)),
-                Err(_) => format!(
-                    "the API server was silent for {} s",
-                    self.patience.as_secs()
-                ),
+                Err(_) => format!("the API server was silent for {} s", self.timeout.as_secs()),
             }
         };
         self.suspicion.raise();

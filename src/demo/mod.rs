@@ -157,10 +157,10 @@ impl Visit {
         ranges: &[IpNet],
     ) -> anyhow::Result<Vec<Self>> {
         let visit = |index: usize| {
-            let patience = if index == admitted { DEADLINE } else { SILENCE };
+            let timeout = if index == admitted { DEADLINE } else { SILENCE };
             let mut answers = BTreeMap::new();
             for _ in 0..CONNECTIONS {
-                match clients[index].dial(FRONTEND, patience)? {
+                match clients[index].dial(FRONTEND, timeout)? {
                     Some(pod) => *answers.entry(pod).or_default() += 1,
                     None => break,
                 }
@@ -179,7 +179,8 @@ impl Visit {
 
 fn faults(visits: &[Visit], admitted: usize) -> Vec<String> {
     let fault = |(index, visit): (usize, &Visit)| {
-        let (client, answered) = (visit.client, visit.answers.values().sum::<u32>());
+        let client = visit.client;
+        let answered = visit.answers.values().sum::<u32>();
         let expected = if index == admitted { CONNECTIONS } else { 0 };
         if answered != expected {
             Some(format!(

@@ -39,7 +39,8 @@ pub fn become_node() -> anyhow::Result<()> {
 }
 
 fn enter_user_namespace() -> io::Result<()> {
-    let (user, group) = (geteuid(), getegid());
+    let user = geteuid();
+    let group = getegid();
     unshare(CloneFlags::CLONE_NEWUSER)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
@@ -47,7 +48,8 @@ fn enter_user_namespace() -> io::Result<()> {
 }
 
 fn mount_scratch() -> nix::Result<()> {
-    let (none, tmpfs) = (None::<&str>, Some("tmpfs"));
+    let none = None::<&str>;
+    let tmpfs = Some("tmpfs");
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
     mount(tmpfs, SCRATCH, tmpfs, MsFlags::empty(), none)
 }
@@ -95,9 +97,9 @@ impl Peer {
     }
 
     /// The name of the pod that answers, or `None` if the SYN meets silence.
-    pub fn dial(&self, target: SocketAddr, patience: Duration) -> anyhow::Result<Option<String>> {
+    pub fn dial(&self, target: SocketAddr, timeout: Duration) -> anyhow::Result<Option<String>> {
         self.run(|| {
-            let mut connection = match TcpStream::connect_timeout(&target, patience) {
+            let mut connection = match TcpStream::connect_timeout(&target, timeout) {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => return Ok(None),
                 connection => connection?,
             };

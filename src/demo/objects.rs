@@ -25,12 +25,11 @@ pub fn with_policy(ranges: &[&str]) -> Value {
             "spec": spec,
         })
     };
-    let [office, feed] = [OFFICE, FEED]
-        .map(|(name, range)| object(Kind::SourceRangeList, name, json!({"ranges": [range]})));
+    let list = |(name, range)| object(Kind::SourceRangeList, name, json!({"ranges": [range]}));
     let policy = object(Kind::SourceRangePolicy, POLICY, json!({"deny": [FEED.0]}));
     let mut service = service(ranges);
     service["metadata"]["annotations"] = json!({"kube-sluice/allow-lists": OFFICE.0});
-    list_of([office, feed, policy, service, slice()])
+    list_of([list(OFFICE), list(FEED), policy, service, slice()])
 }
 
 fn list_of<const N: usize>(items: [Value; N]) -> Value {

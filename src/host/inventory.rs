@@ -266,7 +266,8 @@ fn destination(route: &RouteMessage) -> Option<IpNet> {
 
 /// `IFA_ADDRESS` is the peer's address wherever `IFA_LOCAL` comes with it.
 fn assignment(message: &AddressMessage) -> Option<Assignment> {
-    let (mut local, mut peer) = (None, None);
+    let mut local = None;
+    let mut peer = None;
     for attribute in &message.attributes {
         match attribute {
             AddressAttribute::Local(address) => local = Some(*address),

@@ -10,7 +10,7 @@ use crate::netlink::{Header, Socket, log};
 
 const LOG_GROUP: u16 = 10249;
 /// Long enough for a predecessor that is on its way out.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// Held for as long as this process is the node's only kube-sluice.
@@ -24,7 +24,7 @@ pub struct InstanceLock {
 
 impl InstanceLock {
     pub fn acquire() -> anyhow::Result<Self> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ACQUIRE_TIMEOUT;
         loop {
             if let Some(lock) = Self::try_acquire()? {
                 return Ok(lock);

@@ -9,7 +9,8 @@ use crate::policy::{Cluster, PodDetector};
 
 /// Each warning is a sentence for the log. This does no I/O.
 pub fn node_warnings(cluster: &Cluster) -> Vec<String> {
-    let (node, settings) = (cluster.node(), cluster.settings());
+    let node = cluster.node();
+    let settings = cluster.settings();
     let pod_range = |family| settings.cluster_cidrs[family].or(node.pod_cidrs[family]);
     let pod_ranges = Vec::from_iter(Family::ALL.into_iter().filter_map(pod_range));
     let service_ranges = match settings.iptables_behaviour {
@@ -65,7 +66,8 @@ mod tests {
     #[test]
     fn each_overlap_gets_a_warning() {
         let count = |pods: &str, services: &str, node: &str| {
-            let (pods, services) = (pods.parse().unwrap(), services.parse().unwrap());
+            let pods = pods.parse().unwrap();
+            let services = services.parse().unwrap();
             overlaps(&[pods], &[services], &[node.parse().unwrap()]).len()
         };
         assert_eq!(count("10.0.0.0/9", "10.96.0.0/12", "10.96.0.7"), 3);

@@ -16,7 +16,7 @@ use crate::model::{Change, Kind, Object, Parsed, decode, quote};
 use crate::source::api::{self, ApiSettings, ClusterArgs, EndpointsApi, fetch, resource};
 use crate::source::files;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Findings {
     pub access: Finding,
@@ -51,7 +51,7 @@ pub async fn examine(config: &Config, context: Option<String>) -> Findings {
             };
         }
     };
-    let reviewed = tokio::time::timeout(PATIENCE, async {
+    let reviewed = tokio::time::timeout(API_TIMEOUT, async {
         let client = connect(settings, context).await?;
         let lacking = lacking_permissions(&client, permissions(settings.endpoints_api)).await?;
         let policies = examine_policies(&client).await?;
@@ -64,7 +64,7 @@ pub async fn examine(config: &Config, context: Option<String>) -> Findings {
             objects: Vec::from_iter(node.ok().flatten().map(Change::Apply)),
         })
     });
-    let silence = format!("no answer within {} s", PATIENCE.as_secs());
+    let silence = format!("no answer within {} s", API_TIMEOUT.as_secs());
     match reviewed.await.context(silence).flatten() {
         Ok(findings) => findings,
         Err(error) => {

@@ -79,12 +79,14 @@ impl Finding {
     }
 
     fn warning(message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        let (message, remedy) = (message.into(), remedy.into());
+        let message = message.into();
+        let remedy = remedy.into();
         Self::Warning { message, remedy }
     }
 
     fn failed(message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        let (message, remedy) = (message.into(), remedy.into());
+        let message = message.into();
+        let remedy = remedy.into();
         Self::Failed { message, remedy }
     }
 

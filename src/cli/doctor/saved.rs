@@ -57,7 +57,9 @@ pub fn examine(named: &[PathBuf]) -> Finding {
 }
 
 fn holding_our_tables(files: &[PathBuf]) -> anyhow::Result<BTreeSet<PathBuf>> {
-    let (mut pending, mut seen, mut holding) = (files.to_vec(), BTreeSet::new(), BTreeSet::new());
+    let mut pending = files.to_vec();
+    let mut seen = BTreeSet::new();
+    let mut holding = BTreeSet::new();
     while let Some(path) = pending.pop() {
         let cannot_read = || format!("cannot read {path:?}");
         if !seen.insert(path.canonicalize().with_context(cannot_read)?) {

@@ -139,7 +139,8 @@ fn read_input(file: &Path) -> anyhow::Result<Vec<u8>> {
 /// refuses them all, since a list without it would be silently short.
 fn merged_ranges(args: &Args, inputs: &[(String, Vec<u8>)]) -> Result<Vec<IpNet>, String> {
     let mut filter = Filter::new(&args.filter);
-    let (mut ranges, mut warnings) = (Vec::new(), 0);
+    let mut ranges = Vec::new();
+    let mut warnings = 0;
     let mut warn = |message: &str| {
         warnings += 1;
         tell(format_args!("{WARNING}warning:{WARNING:#} {message}"));

@@ -94,7 +94,9 @@ fn json_size(entry: &str) -> usize {
 }
 
 fn cut(entries: Vec<String>) -> Vec<Vec<String>> {
-    let (mut parts, mut part, mut size) = (Vec::new(), Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut part = Vec::new();
+    let mut size = 0;
     for entry in entries {
         size += json_size(&entry);
         let is_cut = jhash(entry.as_bytes(), 0).is_multiple_of(CUT_ODDS);

@@ -13,7 +13,7 @@ use crate::model::{Kind, quote};
 use crate::source::api::ClusterArgs;
 
 const FIELD_MANAGER: &str = "kube-sluice-feed";
-const PATIENCE: Duration = Duration::from_secs(60);
+const API_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Writes `objects` in order, and only then deletes the list's other parts. A run that fails
 /// before it writes the head leaves the old list in force.
@@ -80,14 +80,14 @@ async fn write(api: &Api<DynamicObject>, object: &ListObject) -> anyhow::Result<
 
 /// `None` if the server has no such thing.
 async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<Option<T>> {
-    match tokio::time::timeout(PATIENCE, request).await {
+    match tokio::time::timeout(API_TIMEOUT, request).await {
         Ok(Ok(value)) => Ok(Some(value)),
         Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
         Ok(Err(kube::Error::Api(status))) => Err(anyhow!("{}", status.message)),
         Ok(Err(error)) => Err(error).context("cannot reach the API server"),
         Err(_) => Err(anyhow!(
             "the API server gave no answer in {} s",
-            PATIENCE.as_secs()
+            API_TIMEOUT.as_secs()
         )),
     }
 }

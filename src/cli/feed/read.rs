@@ -57,7 +57,8 @@ fn is_markup(line: &str) -> bool {
 impl Feed {
     /// An error page in plain text may well hold an address, but it holds more besides.
     pub fn vet(&self) -> Result<(), String> {
-        let (valid, invalid) = (self.valid, self.invalid);
+        let valid = self.valid;
+        let invalid = self.invalid;
         if valid == 0 {
             Err("holds no address or range".into())
         } else if invalid > valid && invalid > MOST_STRAY_LINES {
@@ -83,7 +84,8 @@ impl Feed {
     /// Spamhaus publishes one JSON object to a line, so several values may follow each other.
     fn read_json(&mut self, text: &str, filter: &mut Filter) -> Result<(), String> {
         let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-        let (mut line, mut start) = (1, 0);
+        let mut line = 1;
+        let mut start = 0;
         while let Some(value) = values.next() {
             let value = value.map_err(|error| format!("is not valid JSON: {error}"))?;
             let written = &text[start..values.byte_offset()];
@@ -192,8 +194,11 @@ impl<'a> JsonWalk<'a> {
             first_line: self.first_line,
             entry: text,
         };
-        let range = self.feed.entry(text, &line);
-        (self.feed.ranges).extend(range.filter(|_| self.filter.passes(&self.context)));
+        if let Some(range) = self.feed.entry(text, &line)
+            && self.filter.passes(&self.context)
+        {
+            self.feed.ranges.push(range);
+        }
     }
 }
 

@@ -39,8 +39,11 @@ impl Allocator {
             _ => false,
         };
         let external = (service.load_balancer_ips.first()).or(service.external_ips.first());
-        let primary = (external.copied().map(Family::of).or(fallback))
-            .filter(|_| listed.is_empty() && has_none);
+        let primary = if listed.is_empty() && has_none {
+            external.copied().map(Family::of).or(fallback)
+        } else {
+            None
+        };
         for family in Family::ALL {
             let is_wanted = is_dual || listed.contains(&family.name()) || primary == Some(family);
             if is_wanted && service.cluster_ips[family].is_none() {

@@ -28,7 +28,8 @@ impl Kustomizations {
     /// Reads the kustomizations in and above these files' folders, up to the repository's root.
     /// They need not be among the files, since a hook passes only those that have changed.
     pub fn around<'a>(files: impl Iterator<Item = &'a Path>) -> Self {
-        let (mut all, mut visited) = (Self::default(), HashSet::default());
+        let mut all = Self::default();
+        let mut visited = HashSet::default();
         for file in files {
             for folder in file.ancestors().skip(1) {
                 if !visited.insert(folder) {
@@ -69,7 +70,10 @@ impl Kustomizations {
 
     /// `Some` if the file is a patch. One that is a resource as well must be whole.
     pub fn patch_target(&self, file: &Path) -> Option<&Target> {
-        (self.patches.get(file)).filter(|_| !self.resources.contains_key(file))
+        if self.resources.contains_key(file) {
+            return None;
+        }
+        self.patches.get(file)
     }
 }
 

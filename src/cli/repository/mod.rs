@@ -162,7 +162,8 @@ struct File {
 }
 
 fn list_files(paths: &[PathBuf], exclusions: &Exclusions) -> anyhow::Result<Vec<File>> {
-    let (mut listed, mut seen) = (Vec::new(), HashSet::default());
+    let mut listed = Vec::new();
+    let mut seen = HashSet::default();
     let roots = paths.iter().filter(|&path| path != Path::new("-"));
     for root in roots.filter(|root| !exclusions.cover_argument(root)) {
         for path in files::manifests_except(root, |path| path != root && exclusions.cover(path)) {

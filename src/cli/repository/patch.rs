@@ -118,7 +118,8 @@ fn complete(fragment: &Tree, target: &Target) -> Option<Patch> {
         Some(_) => target.field("name"),
         None => root.follow("metadata.name").text(),
     };
-    let (line, empty) = (fragment.line, map(fragment.line, []));
+    let line = fragment.line;
+    let empty = map(fragment.line, []);
     let value = Value::Scalar("patch".into(), Scalar::Text);
     let metadata = fragment.get("metadata").unwrap_or(&empty);
     let metadata = with(metadata, "name", Tree { line, value });

@@ -8,8 +8,9 @@
 mod outbox;
 mod writer;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::model::{Kind, ObjectId, Problem};
@@ -22,12 +23,6 @@ struct Shared {
     /// Never held across I/O.
     outbox: Mutex<Outbox>,
     filled: Notify,
-}
-
-impl Shared {
-    fn outbox(&self) -> MutexGuard<'_, Outbox> {
-        super::lock(&self.outbox)
-    }
 }
 
 impl EventSink {
@@ -44,7 +39,7 @@ impl EventSink {
     /// Replaces an object's problems. One that is left out is not raised, or renewed, again.
     /// Never waits.
     pub fn report(&self, kind: Kind, object: &ObjectId, uid: Option<&str>, problems: &[Problem]) {
-        if self.0.outbox().replace(kind, object, uid, problems) {
+        if self.0.outbox.lock().replace(kind, object, uid, problems) {
             self.0.filled.notify_one();
         }
     }

@@ -173,7 +173,8 @@ fn notices(kind: Kind, object: &ObjectId, uid: Option<&str>, problems: &[Problem
     let left_out = faults.len().saturating_sub(PER_OBJECT);
     let notice = |(index, problem): (usize, &Problem)| {
         let mut message = problem.to_string();
-        let (namespace, name) = (&*object.namespace, &*object.name);
+        let namespace = &*object.namespace;
+        let name = &*object.name;
         let key = fingerprint(&[namespace, name, uid.unwrap_or_default(), &message]);
         if left_out > 0 && index + 1 == PER_OBJECT {
             message += &format!(" (and {left_out} more; `kube-sluice check --cluster` lists all)");
@@ -248,7 +249,8 @@ mod tests {
 
     #[test]
     fn a_problem_is_sent_once_however_often_it_is_reported_and_again_after_its_rest() {
-        let (mut outbox, now) = (Outbox::new(7), Instant::now());
+        let mut outbox = Outbox::new(7);
+        let now = Instant::now();
         assert!(report(&mut outbox, &web(), 1));
         assert_eq!(send(&mut outbox, now).count(), 1);
         assert!(!report(&mut outbox, &web(), 1));
@@ -269,7 +271,8 @@ mod tests {
 
     #[test]
     fn a_mended_problem_is_withdrawn_and_forgotten() {
-        let (mut outbox, now) = (Outbox::new(7), Instant::now());
+        let mut outbox = Outbox::new(7);
+        let now = Instant::now();
         report(&mut outbox, &web(), 3);
         assert!(send(&mut outbox, now).next().is_some());
         report(&mut outbox, &web(), 0);
@@ -298,7 +301,8 @@ mod tests {
 
     #[test]
     fn the_service_that_changed_last_does_not_wait_for_its_namespace() {
-        let (mut outbox, now) = (crowded(), Instant::now());
+        let mut outbox = crowded();
+        let now = Instant::now();
         assert!(send(&mut outbox, now).next().is_some());
         let late = ObjectId::new("noisy", "late");
         report(&mut outbox, &late, 1);
@@ -307,7 +311,8 @@ mod tests {
 
     #[test]
     fn a_tenant_that_never_stops_changing_does_not_hold_up_another() {
-        let (mut outbox, now) = (crowded(), Instant::now());
+        let mut outbox = crowded();
+        let now = Instant::now();
         report(&mut outbox, &web(), 1);
         let mut turns = (0..4).map(|turn| {
             report(&mut outbox, &ObjectId::new("noisy", &format!("n{turn}")), 8);

@@ -35,13 +35,14 @@ pub async fn run(client: Client, node_name: String, shared: Arc<Shared>) {
     // Counted at start, since a count made when a fault appears would come from every node at
     // once.
     let mut census = Census::take(&client).await;
-    let (mut backoff, mut random) = (Backoff::default(), fastrand::Rng::new());
+    let mut backoff = Backoff::default();
+    let mut random = fastrand::Rng::new();
     let mut warned: Option<Instant> = None;
     loop {
         until_due(&shared).await;
         let nodes = census.map_or(NODES_UNKNOWN, |census| census.nodes);
         tokio::time::sleep(pause(nodes)).await;
-        let Some(notice) = shared.outbox().take_turn(Instant::now()) else {
+        let Some(notice) = shared.outbox.lock().take_turn(Instant::now()) else {
             continue;
         };
         let (rest, failures) = match raise(&client, &node_name, &notice).await {
@@ -62,7 +63,8 @@ pub async fn run(client: Client, node_name: String, shared: Arc<Shared>) {
             }
         };
         shared
-            .outbox()
+            .outbox
+            .lock()
             .rest(notice.key, Instant::now() + rest, failures);
         if failures == 0 && census.is_none_or(|census| census.taken.elapsed() > RECOUNT_AFTER) {
             census = Census::take(&client).await.or(census);
@@ -73,7 +75,7 @@ pub async fn run(client: Client, node_name: String, shared: Arc<Shared>) {
 async fn until_due(shared: &Shared) {
     loop {
         let now = Instant::now();
-        let due = shared.outbox().next_due(now);
+        let due = shared.outbox.lock().next_due(now);
         match due {
             Some(due) if due <= now => return,
             Some(due) => _ = tokio::time::timeout_at(due.into(), shared.filled.notified()).await,

@@ -1,9 +1,10 @@
 //! Stands between the daemon and standard error, whose reader may be slow or may have stopped.
+//!
+//! `tracing-appender` is not used: it bounds lines rather than bytes, and keeps no room for warnings.
 
 use std::io::{self, Write};
-use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::observe::lock;
+use parking_lot::{Condvar, Mutex};
 
 /// How many bytes may wait. Lines below the level of a warning may fill only half of it.
 const CAPACITY: usize = 2 << 20;
@@ -35,12 +36,12 @@ impl Queue {
     }
 
     pub fn open(&self) {
-        lock(&self.state).open = true;
+        self.state.lock().open = true;
     }
 
     /// Queues the line, or drops it if there is no room. False if the queue is not open.
     pub fn offer(&self, line: &[u8], important: bool) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if !state.open {
             return false;
         }
@@ -55,21 +56,20 @@ impl Queue {
     }
 
     pub fn dropped(&self) -> u64 {
-        lock(&self.state).dropped
+        self.state.lock().dropped
     }
 
     /// Waits for lines, and writes all that there are. They count as dropped if that fails.
     pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
-        let state = self
-            .changed
-            .wait_while(lock(&self.state), |it| it.waiting.is_empty());
-        let mut state = state.unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.changed
+            .wait_while(&mut state, |it| it.waiting.is_empty());
         state.writing = true;
         let lines = std::mem::take(&mut state.waiting);
         drop(state);
 
         let outcome = out.write_all(&lines);
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.writing = false;
         if outcome.is_err() {
             state.dropped += memchr::memchr_iter(b'\n', &lines).count() as u64;
@@ -80,12 +80,10 @@ impl Queue {
 
     /// Takes no more lines, and waits until those that it has are written.
     pub fn close(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.open = false;
-        drop(
-            self.changed
-                .wait_while(state, |it| it.writing || !it.waiting.is_empty()),
-        );
+        self.changed
+            .wait_while(&mut state, |it| it.writing || !it.waiting.is_empty());
     }
 }
 

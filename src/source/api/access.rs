@@ -9,7 +9,7 @@ use http::Uri;
 use kube::Config;
 use kube::config::{InClusterError, Kubeconfig, KubeconfigError};
 
-use super::{ApiSettings, client, proxy};
+use super::{ApiSettings, proxy};
 
 /// The flags of a command that reads the cluster, with kubectl's meanings.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -20,17 +20,6 @@ pub struct ClusterArgs {
     /// The context of the kubeconfig to use [default: its current context]
     #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
-}
-
-impl ClusterArgs {
-    pub async fn client(&self) -> anyhow::Result<kube::Client> {
-        let access = Access {
-            source: self.kubeconfig.clone().map_or(Source::Usual, Source::File),
-            context: self.context.clone(),
-            master: None,
-        };
-        client::connect(access, None).await
-    }
 }
 
 #[derive(Debug, Clone)]
@@ -46,6 +35,16 @@ enum Source {
     ServiceAccount,
     /// Wherever kubectl would look.
     Usual,
+}
+
+impl From<&ClusterArgs> for Access {
+    fn from(args: &ClusterArgs) -> Self {
+        Self {
+            source: args.kubeconfig.clone().map_or(Source::Usual, Source::File),
+            context: args.context.clone(),
+            master: None,
+        }
+    }
 }
 
 impl From<&ApiSettings> for Access {
@@ -147,10 +146,10 @@ fn service_account(master: Option<Uri>) -> anyhow::Result<Config> {
         });
     };
     // Outside a pod there is no identity to present, and a token is never sent in the clear.
-    let mut config = Config::incluster_dns()
-        .ok()
-        .filter(|_| master.scheme_str() == Some("https"))
-        .unwrap_or_else(|| Config::new(master.clone()));
+    let mut config = match Config::incluster_dns() {
+        Ok(config) if master.scheme_str() == Some("https") => config,
+        _ => Config::new(master.clone()),
+    };
     config.cluster_url = master;
     Ok(config)
 }

@@ -35,12 +35,16 @@ pub async fn connect(access: Access, observer: Option<Arc<Observer>>) -> anyhow:
     let service = tower::service_fn(move |request| {
         let link = link.clone();
         async move {
-            let (session, contact) = (link.session().await, link.contact.as_deref());
+            let session = link.session().await;
+            let contact = link.contact.as_deref();
             let observer = contact.map(|contact| &*contact.observer);
             let mut response = session.send(request, observer).await?;
             response.extensions_mut().insert(session.suspicion.clone());
-            let granted = contact.filter(|_| response.status().is_success());
-            let granted = granted.map(Contact::granted);
+            let granted = match contact {
+                Some(contact) if response.status().is_success() => Some(contact.granted()),
+                _ => None,
+            };
+            // The body owns `granted` by way of this closure, so the two are dropped together.
             let hold = move |_: &_| _ = granted.is_some();
             Ok::<_, BoxError>(response.map(|body| body.inspect_frame(hold)))
         }
@@ -120,7 +124,8 @@ impl Session {
         if let Some(path) = &self.token_file {
             request.headers_mut().insert(AUTHORIZATION, bearer(path)?);
         }
-        let (method, began) = (request.method().clone(), Instant::now());
+        let method = request.method().clone();
+        let began = Instant::now();
         let outcome = match tokio::time::timeout(SILENCE, self.client.send(request)).await {
             Ok(outcome) => outcome.map_err(|error| root_cause(&error)),
             Err(_) => Err(format!("silent for {} s", SILENCE.as_secs())),
@@ -135,7 +140,8 @@ impl Session {
             self.suspicion.raise();
         }
         outcome.map_err(|cause| {
-            let (server, hint) = (&self.server, &self.hint);
+            let server = &self.server;
+            let hint = &self.hint;
             anyhow!("cannot reach the API server at {server}: {cause}{hint}")
         })
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use http::StatusCode;
 use kube::Client;
 use tokio::sync::{Notify, oneshot, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::absence::{Absence, report_absence};
 use super::list::{List, decode};
-use super::policy_inputs;
 use super::query::{Freshness, Need, Query, resource};
 use super::watch::{BATCH, End, Watch};
 use crate::client::Fault;
@@ -22,6 +22,10 @@ use crate::source::ChangeSender;
 const STEADY: Duration = Duration::from_secs(10);
 /// With more Nodes than this, having every node watch them all is a real load on the server.
 const MANY_PEERS: usize = 200;
+/// How long the first policy is held back for the Namespaces and the Nodes, and then for the lists.
+/// Without them it refuses more than it should, and never less.
+const POLICY_INPUTS_TIMEOUT: Duration = Duration::from_secs(30);
+const LISTS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What all followers have in common.
 pub struct Shared {
@@ -53,6 +57,18 @@ impl Shared {
         };
         tokio::spawn(follower.run());
         answer
+    }
+
+    /// Starts to follow what policies depend on, and returns once that has been read or refused.
+    async fn follow_policy_inputs(self: &Arc<Self>) {
+        let queries = Query::policy_inputs(self.has_node_cidrs);
+        let answers = join_all(queries.into_iter().map(|query| self.follow(query)));
+        if timeout(POLICY_INPUTS_TIMEOUT, answers).await.is_err() {
+            tracing::warn!("applying policies before the Namespaces and the Nodes have been read");
+        }
+        // The lists' follower has already said why, if they cannot be read.
+        let mut lists_read = self.lists_read.subscribe();
+        _ = timeout(LISTS_TIMEOUT, lists_read.wait_for(|&read| read)).await;
     }
 }
 
@@ -114,7 +130,8 @@ impl Follower {
     }
 
     async fn list(&mut self, freshness: &Freshness, next: &mut Step) -> Result<(), Fault> {
-        let (kind, began) = (self.query.kind, Instant::now());
+        let kind = self.query.kind;
+        let began = Instant::now();
         let mut list = List::open(&self.shared.client, &mut self.query, freshness).await?;
         if kind == Kind::Service {
             self.shared.is_admitted.send_replace(true);
@@ -122,7 +139,8 @@ impl Follower {
         if self.absence.is_some() && !self.was_listed {
             self.shared.recovery.notify_waiters();
         }
-        let (mut batch, mut count) = (vec![Change::ListBegins(kind)], 0);
+        let mut batch = vec![Change::ListBegins(kind)];
+        let mut count = 0;
         let version = loop {
             let each = |json: &[u8]| {
                 count += 1;
@@ -144,7 +162,8 @@ impl Follower {
         self.send(batch).await;
         self.answer();
         self.was_listed = true;
-        let (plural, took) = (resource(kind).plural, began.elapsed());
+        let plural = resource(kind).plural;
+        let took = began.elapsed();
         tracing::info!(count, ?took, "listed {plural}");
         match kind {
             Kind::SourceRangeList => _ = self.shared.lists_read.send_replace(true),
@@ -165,7 +184,8 @@ impl Follower {
         trouble: &mut Trouble,
     ) -> Result<(), Fault> {
         let chunks = self.query.watch(&self.shared.client, &version).await?;
-        let (kind, began) = (self.query.kind, Instant::now());
+        let kind = self.query.kind;
+        let began = Instant::now();
         self.absence = None;
         self.report_readable(true);
         if std::mem::take(&mut trouble.failing) {
@@ -213,7 +233,8 @@ impl Follower {
             self.report_readable(false);
         }
         trouble.failing = true;
-        let (asked, pause) = (fault.retry_after, trouble.backoff.advance(&mut trouble.rng));
+        let asked = fault.retry_after;
+        let pause = trouble.backoff.advance(&mut trouble.rng);
         let retry_in = Duration::from_millis((asked + pause).as_millis() as u64);
         if fault.code() == Some(StatusCode::GONE) {
             tracing::info!("the history of {plural} was compacted, so listing them again");
@@ -260,7 +281,7 @@ impl Follower {
     async fn send(&mut self, changes: Vec<Change>) {
         if self.awaits_policy_inputs && changes.iter().any(|it| matches!(it, Change::Apply(_))) {
             self.awaits_policy_inputs = false;
-            policy_inputs::follow(&self.shared).await;
+            self.shared.follow_policy_inputs().await;
         }
         // The receiver is gone only when the daemon is stopping, which `run` notices.
         let _ = self.shared.changes.send(changes).await;

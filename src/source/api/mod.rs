@@ -11,7 +11,6 @@ mod contact;
 mod follower;
 mod list;
 mod p521;
-mod policy_inputs;
 mod proxy;
 mod query;
 mod splitter;
@@ -59,6 +58,13 @@ pub enum EndpointsApi {
     Endpoints,
 }
 
+impl ClusterArgs {
+    /// A client that reaches the API server as kubectl would.
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        client::connect(Access::from(self), None).await
+    }
+}
+
 /// A client that reaches the API server as the daemon would.
 pub async fn connect(settings: &ApiSettings) -> anyhow::Result<Client> {
     client::connect(Access::from(settings), None).await
@@ -83,9 +89,11 @@ pub async fn start(
         is_admitted: Default::default(),
         lists_read: Default::default(),
     });
-    let (mut required, mut optional) = (Vec::new(), Vec::new());
+    let mut required = Vec::new();
+    let mut optional = Vec::new();
     for query in Query::all(settings.endpoints_api, node_name) {
-        let (need, what) = (query.need(), resource(query.kind).first_list);
+        let need = query.need();
+        let what = resource(query.kind).first_list;
         let answer = shared.follow(query);
         if need == Need::Optional {
             optional.push(answer);
@@ -126,7 +134,7 @@ pub async fn snapshot(
     }
     let is_policy = |change: &Change| matches!(change, Change::Apply(parsed) if parsed.kind == Kind::SourceRangePolicy);
     if changes.iter().any(is_policy) {
-        for query in policy_inputs::queries(false) {
+        for query in Query::policy_inputs(false) {
             list_once(client, query, node_name, &mut changes).await?;
         }
     }

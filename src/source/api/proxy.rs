@@ -22,8 +22,10 @@ pub fn choose(
         value(name).or_else(|| value(&name.to_lowercase()))
     };
     let exemptions = either_case("NO_PROXY").unwrap_or_default();
+    if server.scheme_str() != Some("https") || is_exempt(server, &exemptions) {
+        return Ok(None);
+    }
     either_case("HTTPS_PROXY")
-        .filter(|_| server.scheme_str() == Some("https") && !is_exempt(server, &exemptions))
         .map(|url| parse(&url, "HTTPS_PROXY"))
         .transpose()
 }
@@ -54,7 +56,8 @@ pub fn authorization(proxy: &Uri) -> Option<HeaderValue> {
 /// Each entry of `NO_PROXY` is judged alone, so one that makes no sense voids no other.
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let host = server.host().unwrap_or_default().to_lowercase();
-    let (address, port) = (address_in(&host), server.port_u16().unwrap_or(443));
+    let address = address_in(&host);
+    let port = server.port_u16().unwrap_or(443);
     let exempts = |entry: &str| {
         if let Ok(range) = entry.parse::<IpNet>() {
             return address.is_some_and(|address| range.contains(&address));

@@ -116,15 +116,28 @@ impl Query {
         ]
     }
 
+    /// Namespaces, whose labels policies select by, and the Nodes that policies exempt. They are
+    /// read only once a SourceRangePolicy exists, so that other clusters do not pay for them.
+    pub fn policy_inputs(has_node_cidrs: bool) -> Vec<Self> {
+        let mut queries = vec![Self::unfiltered(Kind::Namespace, None)];
+        if !has_node_cidrs {
+            queries.push(Self::unfiltered(Kind::PeerNode, None));
+        }
+        queries
+    }
+
     pub fn unfiltered(kind: Kind, namespace: Option<&str>) -> Self {
         let resource = resource(kind);
         let root = match resource.group {
             "" => "/api".to_owned(),
             group => format!("/apis/{group}"),
         };
-        let namespace = namespace.filter(|_| kind.is_namespaced());
-        let scope = namespace.map_or_else(String::new, |name| format!("/namespaces/{name}"));
-        let (version, plural) = (resource.version, resource.plural);
+        let scope = match namespace {
+            Some(name) if kind.is_namespaced() => format!("/namespaces/{name}"),
+            _ => String::new(),
+        };
+        let version = resource.version;
+        let plural = resource.plural;
         Self {
             kind,
             path: Request::new(format!("{root}/{version}{scope}/{plural}")),
@@ -223,7 +236,7 @@ impl Query {
         let mut chunks = Chunks::request(client, operation, request.map(uncompressed)).await?;
         self.is_pinged = chunks.is_pinged;
         if self.is_pinged {
-            chunks.patience = Duration::from_secs(seconds.into()) + SILENCE;
+            chunks.timeout = Duration::from_secs(seconds.into()) + SILENCE;
         }
         Ok(chunks)
     }
@@ -244,7 +257,7 @@ impl Query {
         let request = Request::new("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
             .watch_metadata(&params, "0");
         let mut chunks = Chunks::request(client, operation, request.map(uncompressed)).await?;
-        chunks.patience = Duration::from_secs(seconds.into()) + SILENCE;
+        chunks.timeout = Duration::from_secs(seconds.into()) + SILENCE;
         while let Some(chunk) = chunks.next(0).await? {
             if !chunk.is_empty() {
                 return Ok(true);

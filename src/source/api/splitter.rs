@@ -130,7 +130,8 @@ mod tests {
     }
 
     fn split(text: &[u8], chunk_size: usize) -> (Splitter, Vec<String>) {
-        let (mut splitter, mut items) = (Splitter::default(), Vec::new());
+        let mut splitter = Splitter::default();
+        let mut items = Vec::new();
         for chunk in text.chunks(chunk_size) {
             splitter.feed(chunk, |item| {
                 items.push(String::from_utf8_lossy(item).into())

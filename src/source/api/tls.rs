@@ -22,18 +22,18 @@ pub fn settings(config: &mut Config) -> anyhow::Result<ClientConfig> {
     let identity = take_identity(&mut config.auth_info)?;
     let mut settings = config.rustls_client_config()?;
     // A credential plugin's certificate comes first.
-    if let Some(identity) = identity.filter(|_| !settings.client_auth_cert_resolver.has_certs()) {
+    if let Some(identity) = identity
+        && !settings.client_auth_cert_resolver.has_certs()
+    {
         settings.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
     }
     Ok(settings)
 }
 
 fn take_identity(user: &mut AuthInfo) -> anyhow::Result<Option<CertifiedKey>> {
-    let (inline, path) = (
-        &mut user.client_certificate_data,
-        &mut user.client_certificate,
-    );
-    let chain = load(inline.take().as_deref(), path.take(), "client certificate")?;
+    let inline = user.client_certificate_data.take();
+    let path = user.client_certificate.take();
+    let chain = load(inline.as_deref(), path, "client certificate")?;
     let inline = user.client_key_data.take();
     let inline = inline.as_ref().map(ExposeSecret::expose_secret);
     let key = load(inline, user.client_key.take(), "client key")?;
