@@ -66,7 +66,14 @@ async fn read(config: &Config) -> anyhow::Result<Vec<Change>> {
     };
     // The daemon's own reader, which logs each broken file and goes on to the rest.
     let (sender, mut receiver) = mpsc::channel(1);
-    files::start(path, node, false, sender, Arc::new(Observer::new(config)?))?;
+    files::start(
+        path,
+        None,
+        node,
+        false,
+        sender,
+        Arc::new(Observer::new(config)?),
+    )?;
     let mut changes = Vec::new();
     while changes.last() != Some(&Change::Synced) {
         changes.extend(

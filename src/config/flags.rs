@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use super::fields::{self, Field};
-use super::load::STATUS_PORT;
+use super::ports::STATUS_PORT;
 use super::shape::{Shape, switch};
-use super::{Config, Input, Invocation};
 use crate::dataplane::early::{EarlyKind, HardwareOffload};
 use crate::model::Selector;
 use crate::policy::SourceRangeMode;
@@ -23,6 +22,10 @@ pub struct Flags {
     /// Serve the Services in this file or folder, with no API server
     #[arg(long, value_name = "PATH")]
     pub(super) manifests: Option<PathBuf>,
+    /// With --manifests, where each file's last good version is kept across restarts [default:
+    /// $STATE_DIRECTORY]
+    #[arg(long, value_name = "FOLDER")]
+    pub(super) state_dir: Option<PathBuf>,
     /// Which objects give the endpoints
     #[arg(long, value_name = "API", value_enum, default_value_t)]
     pub(super) endpoints_api: EndpointsApi,
@@ -232,56 +235,4 @@ pub fn go_switch(argument: Arg) -> Arg {
         .num_args(0..=1)
         .require_equals(true)
         .default_missing_value("true")
-}
-
-/// For commands that judge as the daemon would. They accept its whole command line, and their
-/// help shows the part that bears on a packet's fate.
-#[derive(Debug, Clone, Args)]
-#[command(about = None, long_about = None, args_override_self = true, mut_args = for_command)]
-pub struct PolicyFlags {
-    #[command(flatten)]
-    flags: Flags,
-}
-
-fn for_command(argument: Arg) -> Arg {
-    const DAEMON_ONLY: &[&str] = &[
-        "table-",
-        "status-",
-        "early-drop",
-        "service-metrics",
-        "conntrack-",
-        "healthz-",
-        "metrics-",
-        "iptables-",
-        "logging-",
-        "oom-",
-        "denial-",
-        "bind-address-hard-fail",
-    ];
-    match argument.get_long() {
-        Some("hostname-override") => argument.visible_alias("node"),
-        Some("v") => argument.hide(true),
-        Some(name) if DAEMON_ONLY.iter().any(|start| name.starts_with(start)) => {
-            argument.hide(true)
-        }
-        _ => argument,
-    }
-}
-
-impl PolicyFlags {
-    /// Logs the warnings that the daemon would.
-    pub fn load(&self) -> anyhow::Result<Config> {
-        // A file's kubeconfig is a path inside the daemon's pod, so here the flag wins.
-        let mut flags = self.flags.clone();
-        let kubeconfig = flags.fields.get(fields::KUBECONFIG).map(PathBuf::from);
-        let others = |flag: &FieldFlag| flag.field.path != fields::KUBECONFIG.path;
-        flags.fields.0.retain(others);
-
-        let mut loaded = flags.load(Invocation::Sluice)?;
-        loaded.log_warnings();
-        if let (Input::Api(api), Some(path)) = (&mut loaded.config.input, kubeconfig) {
-            api.kubeconfig = Some(path);
-        }
-        Ok(loaded.config)
-    }
 }

@@ -7,20 +7,18 @@ use anyhow::bail;
 
 use super::document::Document;
 use super::file::ConfigFile;
-use super::flags::TableOwnership;
+use super::flags::{Flags, TableOwnership};
 use super::mode::{EXTERNAL_IPS_GATE, Mode};
+use super::ports::{HEALTHZ_PORT, METRICS_PORT};
 use super::shape::items;
-use super::{Config, Flags, Input, fields, networks};
+use super::validated::{Config, Input};
+use super::{fields, networks};
 use crate::dataplane::early::EarlySettings;
 use crate::host::ConntrackSysctls;
 use crate::model::{Selector, quote};
 use crate::observe::logging::{LogFormat, Logging};
 use crate::policy::{Settings, SourceRangeMode};
 use crate::source::api::ApiSettings;
-
-pub const HEALTHZ_PORT: u16 = 10256;
-pub const METRICS_PORT: u16 = 10249;
-pub const STATUS_PORT: u16 = 10266;
 
 /// The name that we were started by. As `kube-proxy`, an image swap must change no verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +40,15 @@ impl Loaded {
         for warning in &self.warnings {
             tracing::warn!("{warning}");
         }
+    }
+}
+
+impl Config {
+    /// What the daemon would make of these flags.
+    pub fn from_args(
+        args: impl IntoIterator<Item = impl Into<std::ffi::OsString> + Clone>,
+    ) -> anyhow::Result<Self> {
+        Ok(Flags::parse(args)?.load(Invocation::Sluice)?.config)
     }
 }
 
@@ -99,6 +106,7 @@ impl Flags {
         let config = Config {
             node_name: node_name(document),
             input: self.input(document),
+            state_dir: self.state_dir.clone().or_else(systemd_state_dir),
             policy,
             cluster_cidrs,
             masquerade_bit: document.integer(mode.counterpart(fields::IPTABLES_MASQUERADE_BIT)),
@@ -250,6 +258,12 @@ impl Flags {
             has_node_cidrs: self.node_cidrs.iter().any(|list| items(list).count() > 0),
         })
     }
+}
+
+/// systemd joins a unit's state directories with colons, and the first is ours.
+fn systemd_state_dir() -> Option<PathBuf> {
+    let folders = std::env::var_os("STATE_DIRECTORY")?;
+    std::env::split_paths(&folders).find(|folder| !folder.as_os_str().is_empty())
 }
 
 fn node_name(document: &mut Document) -> String {

@@ -1,12 +1,15 @@
 use std::io::Write;
+use std::time::Duration;
 
+use ipnet::IpNet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::load::Loaded;
 use super::*;
-use crate::model::{Family, Pick, Selector};
-use crate::policy::{NodePortAddresses, PodDetector, SourceRangeMode};
+use crate::host::ConntrackSysctls;
+use crate::model::{Family, PerFamily, Pick, Selector};
+use crate::policy::{NodePortAddresses, PodDetector, Settings, SourceRangeMode};
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 

@@ -103,7 +103,15 @@ async fn serve(config: &Config, module: Option<ConntrackModule>) -> anyhow::Resu
             Some(EventSink::start(client, &config.node_name))
         }
         Input::Manifests(path) => {
-            source::files::start(path, &config.node_name, has_rules, sender, observer.clone())?;
+            let state_dir = config.state_dir.as_deref();
+            source::files::start(
+                path,
+                state_dir,
+                &config.node_name,
+                has_rules,
+                sender,
+                observer.clone(),
+            )?;
             None
         }
     };

@@ -19,6 +19,7 @@ mod field;
 mod health;
 mod ingress;
 mod kernels;
+mod last_good;
 mod manifests;
 mod metrics;
 mod neighbours;

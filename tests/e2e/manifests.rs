@@ -90,7 +90,7 @@ fn a_broken_file_neither_blocks_a_first_start_nor_loses_its_services_to_a_restar
     files.apply_all(other.slices([lab.pod("b")]));
     files.write("web.yaml", "kind: [");
     let launch = lab.node().sluice(&files);
-    let mut daemon = launch.start();
+    let mut daemon = launch.spawn();
     lab.node()
         .client()
         .tcp(other.cluster_ip(V4))

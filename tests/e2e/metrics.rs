@@ -158,8 +158,9 @@ fn our_metrics_follow_objects_and_packets_and_pass_promtool() {
         files.apply(service);
         files.apply_all(service.slices([lab.pod("a")]));
     }
-    files.write("broken.yaml", "kind: [");
+    files.write("broken.yaml", "kind: Namespace\nmetadata: {name: shop}");
     let daemon = lab.node().sluice(&files).start();
+    files.write("broken.yaml", "kind: [");
 
     let stranger = lab.client("198.51.100.7");
     let brief = std::time::Duration::from_millis(20);

@@ -153,6 +153,18 @@ tests:
     - exp_labels: {severity: critical, node: blind}
       exp_annotations: {summary: "kube-sluice on blind cannot read lists and policies, and keeps old ones."}
 
+- name: a broken manifest, but not one that is soon mended
+  interval: 1m
+  input_series:
+  - {series: 'sluice_unreadable_files{job="kube-sluice",node="broken"}', values: 2x10}
+  - {series: 'sluice_unreadable_files{job="kube-sluice",node="mended"}', values: 1 1 0x8}
+  alert_rule_test:
+  - eval_time: 9m
+    alertname: KubeSluiceManifestUnreadable
+    exp_alerts:
+    - exp_labels: {severity: warning, node: broken}
+      exp_annotations: {summary: kube-sluice on broken cannot read some of its manifest files.}
+
 - name: a node that keeps an old digest, but not one that is a minute late
   interval: 1m
   input_series:

@@ -69,6 +69,12 @@ spec:
       labels: {severity: critical}
       annotations:
         summary: kube-sluice on {{ $labels.node }} cannot read lists and policies, and keeps old ones.
+    - alert: KubeSluiceManifestUnreadable
+      expr: max by (node) (sluice_unreadable_files{job="kube-sluice"}) > 0
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: kube-sluice on {{ $labels.node }} cannot read some of its manifest files.
     # When most nodes have one digest, it is the median.
     - alert: KubeSluicePolicyDisagreement
       expr: |

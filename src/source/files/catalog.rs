@@ -1,43 +1,17 @@
 //! What each file defines, and which changes follow when that is replaced.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::rc::Rc;
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::manifest::{Document, Fault, documents, place};
-use crate::model::{Kind, ObjectId, Parsed, Problem, Reason};
-use crate::source::Change;
+use super::content::Content;
+use super::fault::place;
+use crate::model::{Change, Kind, ObjectId, Parsed, Problem, Reason};
 
 type Key = (Kind, ObjectId);
-
-/// The objects of one file, each with its line.
-pub type Content = Vec<(usize, Parsed)>;
-
-/// All of a file or nothing, since a broken document may be any object.
-pub fn content(bytes: &[u8], node_name: &str) -> Result<Content, Fault> {
-    let mut content = Ok(Vec::new());
-    documents(bytes, |document| {
-        let Ok(objects) = &mut content else { return };
-        match document.and_then(|found| Ok((found.tree.line, decode(found, node_name)?))) {
-            Ok(object) => objects.push(object),
-            Err(fault) => content = Err(fault),
-        }
-    });
-    content
-}
-
-/// Another host's Node matters only for its addresses, which policies exempt.
-fn decode(mut document: Document, node_name: &str) -> Result<Parsed, Fault> {
-    let parsed = document.decode(node_name)?;
-    if parsed.kind != Kind::Node || parsed.id.name == node_name {
-        return Ok(parsed);
-    }
-    document.kind = Kind::PeerNode;
-    document.decode(node_name)
-}
 
 struct Definition {
     file: Rc<Path>,
@@ -57,6 +31,25 @@ pub struct Catalog {
 impl Catalog {
     pub fn defines_anything(&self, file: &Path) -> bool {
         self.keys.contains_key(file)
+    }
+
+    /// What is in force of one file.
+    pub fn content(&self, file: &Path) -> Content {
+        let keys = BTreeSet::from_iter(self.keys.get(file).into_iter().flatten());
+        let definitions = keys.into_iter().filter_map(|key| self.definitions.get(key));
+        definitions
+            .flatten()
+            .filter(|definition| *definition.file == *file)
+            .map(|definition| (definition.line, definition.parsed.clone()))
+            .collect()
+    }
+
+    /// Every object of one kind, in order of name.
+    pub fn objects(&self, kind: Kind) -> Vec<Parsed> {
+        let keys = BTreeSet::from_iter(self.definitions.keys().filter(|key| key.0 == kind));
+        keys.into_iter()
+            .filter_map(|key| self.winner(key))
+            .collect()
     }
 
     pub fn replace(&mut self, file: &Path, content: Content) {

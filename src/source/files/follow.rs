@@ -1,18 +1,16 @@
 //! Decides when a file is complete enough to be read.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
-use super::catalog::{Catalog, Content};
-use super::manifest::Fault;
 use super::reading::{Reader, Reading, Request, SETTLE, Stamp};
+use super::versions::Versions;
 use super::walk::walk;
 use super::watch::{Activity, Watch};
-use crate::source::Change;
+use crate::model::Change;
 
 /// Editors move a file away before they write its successor.
 const REMOVAL_GRACE: Duration = Duration::from_millis(500);
@@ -38,31 +36,46 @@ enum Pending {
 pub struct Follower {
     reader: Reader,
     watch: Watch,
-    catalog: Catalog,
+    versions: Versions,
     /// Every file that has been read, well or not.
     stamps: HashMap<PathBuf, Option<Stamp>>,
     pending: HashMap<PathBuf, Pending>,
-    faults: BTreeMap<PathBuf, Fault>,
+    /// The files that were there at start, and are yet to be read.
+    unread: HashSet<PathBuf>,
     next_scan: Instant,
 }
 
 impl Follower {
-    pub fn new(reader: Reader, watch: Watch) -> Self {
+    pub fn new(reader: Reader, watch: Watch, versions: Versions) -> Self {
         let mut follower = Self {
             reader,
             watch,
-            catalog: Catalog::default(),
+            versions,
             stamps: HashMap::default(),
             pending: HashMap::default(),
-            faults: BTreeMap::new(),
+            unread: HashSet::default(),
             next_scan: Instant::now(),
         };
         follower.scan(Duration::ZERO);
+        follower.account_for_saved_files();
+        follower.unread = follower.pending.keys().cloned().collect();
         follower
     }
 
-    pub fn unreadable(&self) -> usize {
-        self.faults.len()
+    /// A file that the last run saved and the first scan did not find has been deleted, unless it
+    /// is below a folder that the scan could not enter.
+    fn account_for_saved_files(&mut self) {
+        for path in self.versions.saved_files() {
+            if path.ancestors().any(|it| self.pending.contains_key(it)) {
+                self.pending.insert(path, Pending::Until(Instant::now()));
+            } else {
+                self.versions.remove(&path);
+            }
+        }
+    }
+
+    pub fn versions(&self) -> &Versions {
+        &self.versions
     }
 
     /// Every file has been read at least once, or been found unreadable.
@@ -102,7 +115,7 @@ impl Follower {
                 _ => {}
             }
         }
-        self.catalog.take_changes()
+        self.versions.take_changes()
     }
 
     fn listen(&mut self, timeout: Duration) {
@@ -182,7 +195,7 @@ impl Follower {
             path: path.to_owned(),
             is_held: matches!(pending, Pending::Touched(_)) && self.watch.is_open(path),
             is_complete: matches!(pending, Pending::Complete),
-            defines_anything: self.catalog.defines_anything(path),
+            wants_text: self.versions.has_state_dir(),
         }
     }
 
@@ -197,33 +210,32 @@ impl Follower {
                     .insert(path, Pending::Until(Instant::now() + SETTLE));
             }
             Reading::Removed => {
-                self.catalog.replace(&path, Content::new());
-                self.faults.remove(&path);
+                self.versions.remove(&path);
+                self.unread.remove(&path);
                 self.stamps.remove(&path);
             }
-            Reading::Read(stamp, Ok(content)) => {
-                self.catalog.replace(&path, content);
-                if self.faults.remove(&path).is_some() {
-                    tracing::info!(?path, "the manifest can be read again");
+            Reading::Empty(stamp) => {
+                if self.unread.contains(&path) {
+                    self.versions.accept_empty_at_start(&path);
+                } else {
+                    self.versions.accept_emptied(&path);
                 }
-                self.stamps.insert(path, stamp);
+                self.note_read(path, Some(stamp));
             }
-            Reading::Read(stamp, Err(fault)) => {
-                if self.faults.get(&path) != Some(&fault) {
-                    let outcome = if self.catalog.defines_anything(&path) {
-                        "its last good content stays in force"
-                    } else {
-                        "nothing in it is served"
-                    };
-                    tracing::error!(
-                        "cannot read a manifest, so {outcome}: {}",
-                        fault.in_file(&path)
-                    );
-                }
-                self.faults.insert(path.clone(), fault);
-                self.stamps.insert(path, stamp);
+            Reading::Good(stamp, content, text) => {
+                self.versions.accept_good(&path, content, text);
+                self.note_read(path, Some(stamp));
+            }
+            Reading::Broken(stamp, broken) => {
+                self.versions.accept_broken(&path, broken);
+                self.note_read(path, stamp);
             }
         }
+    }
+
+    fn note_read(&mut self, path: PathBuf, stamp: Option<Stamp>) {
+        self.unread.remove(&path);
+        self.stamps.insert(path, stamp);
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::value::RawValue;
 
 use super::cursor::Cursor;
+use super::fault::Fault;
 use super::schema::shape_faults;
 use super::tree::{Tree, Value};
 use super::yaml::{self, Piece};
@@ -15,44 +16,6 @@ use crate::model::{Kind, PROBLEMS_PER_REASON, Parsed, Reason, decode, inspect, q
 
 const MAX_BYTES: u64 = 512 << 20;
 const OUR_GROUP: &str = "kube-sluice.dev";
-
-/// Why a file, or one document in it, cannot be read.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Fault {
-    pub line: Option<usize>,
-    pub message: String,
-}
-
-impl Fault {
-    pub fn at(line: usize, message: impl Into<String>) -> Self {
-        Self {
-            line: Some(line),
-            message: message.into(),
-        }
-    }
-
-    pub fn in_file(&self, path: &Path) -> String {
-        format!("{}: {}", place(path, self.line), self.message)
-    }
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self {
-            line: None,
-            message: error.to_string(),
-        }
-    }
-}
-
-/// `path:line`, safe to print.
-pub fn place(path: &Path, line: Option<usize>) -> String {
-    let path = path.to_string_lossy();
-    match line {
-        Some(line) => format!("{}:{line}", path.escape_debug()),
-        None => path.escape_debug().to_string(),
-    }
-}
 
 /// An object of a kind that we read.
 pub struct Document {
@@ -64,7 +27,7 @@ impl Document {
     pub fn decode(&self, node_name: &str) -> Result<Parsed, Fault> {
         let mut parsed = self.read(|json| decode(self.kind, json, node_name))?;
         // No API server has looked at a file, and a misspelt restriction would be open in silence.
-        if self.kind == Kind::Service || is_ours(self.kind) {
+        if matches!(self.kind, Kind::Service | Kind::Namespace) || is_ours(self.kind) {
             let faults = shape_faults(self.kind, &Cursor::root(&self.tree)).into_iter();
             let unknown = faults
                 .map(|fault| fault.problem)
@@ -190,10 +153,10 @@ fn is_ours(kind: Kind) -> bool {
 }
 
 /// `None` for another kind, and for YAML that is no manifest. A near miss is a fault, because
-/// skipping it would take a Service away in silence.
+/// skipping it would take a Service away, or lift a policy, in silence.
 fn kind_of(tree: &Tree, listed: Option<Kind>) -> Result<Option<Kind>, Fault> {
     let Some(name) = tree.get("kind").and_then(Tree::text) else {
-        if listed.is_none() && tree.get("metadata").is_some() && tree.get("spec").is_some() {
+        if listed.is_none() && looks_like_an_object(tree) {
             return Err(Fault::at(tree.line, "this object has no kind"));
         }
         return Ok(listed);
@@ -204,13 +167,15 @@ fn kind_of(tree: &Tree, listed: Option<Kind>) -> Result<Option<Kind>, Fault> {
     };
     let version = tree.get("apiVersion").and_then(Tree::text);
     let group = version.map_or("", |text| text.split('/').next().unwrap_or(text));
-    let is_our_group = group.starts_with("kube-sluice") || nearest(group, [OUR_GROUP]).is_some();
+    let is_our_group = resembles_our_group(group);
     let Some(kind) = Kind::ALL.into_iter().find(resembles) else {
         let message = if is_our_group {
             let known = "SourceRangeList and SourceRangePolicy";
             format!("{OUR_GROUP} has no kind {}, only {known}", quote(name))
         } else if !name.is_ascii() {
             format!("{} is not a kind", quote(name))
+        } else if is_cut_short(tree, name) {
+            format!("the object ends at the unknown kind {}", quote(name))
         } else {
             return Ok(None);
         };
@@ -222,8 +187,7 @@ fn kind_of(tree: &Tree, listed: Option<Kind>) -> Result<Option<Kind>, Fault> {
     }
     // Knative, for one, has a Service of its own.
     let is_foreign = version.contains('/') && group.contains('.') && !group.ends_with(".k8s.io");
-    // A Namespace that is skipped takes no Service away.
-    if (is_foreign && !is_our_group) || kind == Kind::Namespace {
+    if is_foreign && !is_our_group {
         return Ok(None);
     }
     let message = format!(
@@ -234,6 +198,28 @@ fn kind_of(tree: &Tree, listed: Option<Kind>) -> Result<Option<Kind>, Fault> {
         kind.name()
     );
     Err(Fault::at(tree.line, message))
+}
+
+/// Whether a map without a kind is an object all the same, or the first line of one.
+fn looks_like_an_object(tree: &Tree) -> bool {
+    let has = |key| tree.get(key).is_some();
+    let is_header = |key: &str| key == "apiVersion" || key == "kind";
+    let has_only_a_header = tree.entries().iter().all(|(key, _)| is_header(key));
+    (has("metadata") && (has("spec") || has("apiVersion")))
+        || (has_only_a_header && !tree.entries().is_empty())
+}
+
+/// Whether the object stops part way through the name of a kind that we read.
+fn is_cut_short(tree: &Tree, kind: &str) -> bool {
+    let ends_there = tree.entries().last().is_some_and(|(key, _)| key == "kind");
+    ends_there && Kind::ALL.iter().any(|it| it.name().starts_with(kind))
+}
+
+fn resembles_our_group(group: &str) -> bool {
+    let first_label = group.split('.').next().unwrap_or(group);
+    group.starts_with("kube-sluice")
+        || nearest(group, [OUR_GROUP]).is_some()
+        || nearest(first_label, ["kube-sluice"]).is_some()
 }
 
 #[cfg(test)]

@@ -1,15 +1,21 @@
 //! Reads objects from manifest files, and follows edits.
 
 mod catalog;
+mod content;
 mod cursor;
+mod damage;
+mod fault;
 mod follow;
 mod manifest;
 mod reading;
 mod schema;
+mod sender;
 mod spelling;
+mod state_dir;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod versions;
 mod walk;
 mod watch;
 mod yaml;
@@ -19,13 +25,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 
-use self::catalog::{Catalog, content};
+use self::catalog::Catalog;
+use self::content::content;
 pub use self::cursor::{Cursor, Located, unquoted};
+pub use self::fault::{Fault, place};
 use self::follow::Follower;
-pub use self::manifest::{Document, Fault, documents, place, read_file, read_stream};
+pub use self::manifest::{Document, documents, read_file, read_stream};
 use self::reading::Reader;
 pub use self::schema::shape_faults;
+use self::sender::Sender;
+use self::state_dir::StateDir;
 pub use self::tree::{Scalar, Tree, Value};
+use self::versions::Versions;
 use self::watch::Watch;
 pub use self::yaml::parse as parse_yaml;
 use super::{Change, ChangeSender};
@@ -36,10 +47,11 @@ const NO_THREADS: &str = "cannot start the threads that read manifests";
 
 /// Starts a thread that sends what is at `path`, then `Change::Synced`, then every edit.
 ///
-/// With `rules_inherited`, an earlier run's rules are all that is left of a broken file's last
-/// good content. `Synced` would wipe them, so it waits until every file can be read.
+/// `state_dir` keeps each file's last good version from one run to the next. `rules_inherited`
+/// says that the kernel holds an earlier run's rules.
 pub fn start(
     path: &Path,
+    state_dir: Option<&Path>,
     node_name: &str,
     rules_inherited: bool,
     changes: ChangeSender,
@@ -56,12 +68,14 @@ pub fn start(
     let watch = Watch::new(&root)
         .context("cannot watch the manifests for edits; raise fs.inotify.max_user_instances")?;
     let reader = Reader::new(root, node_name).context(NO_THREADS)?;
+    let state_dir = state_dir.map(StateDir::new);
+    let node_name = node_name.to_owned();
     observer.set_waiting(WAITING_FOR, true);
     std::thread::Builder::new()
         .name("manifests".into())
         .spawn(move || {
-            let follower = Follower::new(reader, watch);
-            send_changes(follower, rules_inherited, &changes, &observer);
+            let follower = Follower::new(reader, watch, Versions::new(node_name, state_dir));
+            send_changes(follower, Sender::new(rules_inherited), &changes, &observer);
         })
         .context(NO_THREADS)?;
     Ok(())
@@ -69,30 +83,20 @@ pub fn start(
 
 fn send_changes(
     mut follower: Follower,
-    rules_inherited: bool,
+    mut sender: Sender,
     changes: &ChangeSender,
     observer: &Observer,
 ) {
-    let (mut synced, mut explained) = (false, false);
-    let mut batch = Vec::new();
+    let mut edits = Vec::new();
     while !changes.is_closed() {
-        observer.set_unreadable_files(follower.unreadable());
-        if !synced && follower.has_seen_all() {
-            if !rules_inherited || follower.unreadable() == 0 {
-                synced = true;
-                batch.push(Change::Synced);
-                observer.set_waiting(WAITING_FOR, false);
-            } else if !std::mem::replace(&mut explained, true) {
-                tracing::error!(
-                    "the rules of the last run stay as they are, and no edit applies, \
-                     until every unreadable manifest is mended or removed"
-                );
-            }
-        }
+        let versions = follower.versions();
+        let batch = sender.next_batch(edits, versions, follower.has_seen_all());
+        observer.set_unreadable_files(versions.unreadable());
+        observer.set_waiting(WAITING_FOR, !sender.is_complete());
         if !batch.is_empty() && changes.blocking_send(batch).is_err() {
             return;
         }
-        batch = follower.step();
+        edits = follower.step();
     }
 }
 
@@ -103,7 +107,7 @@ pub fn snapshot(path: &Path, node_name: &str) -> anyhow::Result<Vec<Change>> {
         let file = file?;
         let objects = read_file(&file)
             .map_err(Fault::from)
-            .and_then(|bytes| content(&bytes, node_name))
+            .and_then(|bytes| content(&bytes, node_name).map_err(|broken| broken.fault))
             .map_err(|fault| anyhow!(fault.in_file(&file)))?;
         catalog.replace(&file, objects);
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::catalog::{Content, content};
-use super::manifest::{Fault, read_file};
+use super::content::{Broken, Content, content};
+use super::manifest::read_file;
 
 /// A script may write a file in several goes, closing it each time.
 pub const SETTLE: Duration = Duration::from_millis(100);
@@ -40,15 +40,20 @@ pub struct Request {
     pub is_held: bool,
     /// It was renamed into place.
     pub is_complete: bool,
-    pub defines_anything: bool,
+    /// The text of a good version is wanted, to be saved.
+    pub wants_text: bool,
 }
 
 pub enum Reading {
     Held,
     Unsettled,
     Removed,
+    /// It has no bytes, and was not renamed into place so.
+    Empty(Stamp),
+    /// With the file's text, if that was asked for.
+    Good(Stamp, Content, Option<Vec<u8>>),
     /// There is no stamp when trying again might help.
-    Read(Option<Stamp>, Result<Content, Fault>),
+    Broken(Option<Stamp>, Broken),
 }
 
 pub struct Reader {
@@ -91,7 +96,7 @@ impl Reader {
             if gone && !request.path.is_symlink() && self.root.exists() {
                 Reading::Removed
             } else {
-                Reading::Read(None, Err(error.into()))
+                Reading::Broken(None, Broken::whole_file(error.into()))
             }
         })
     }
@@ -112,15 +117,13 @@ impl Reader {
             if fresh || stamp != Stamp::from(&fs::metadata(path)?) {
                 return Ok(Reading::Unsettled);
             }
-            // This is what `generator > file` leaves when the generator fails.
-            if bytes.is_empty() && request.defines_anything {
-                let message = "is empty; to remove its objects, delete it or leave a comment in it";
-                return Ok(Reading::Read(
-                    Some(stamp),
-                    Err(io::Error::other(message).into()),
-                ));
+            if bytes.is_empty() {
+                return Ok(Reading::Empty(stamp));
             }
         }
-        Ok(Reading::Read(Some(stamp), content(&bytes, &self.node_name)))
+        Ok(match content(&bytes, &self.node_name) {
+            Ok(content) => Reading::Good(stamp, content, request.wants_text.then_some(bytes)),
+            Err(broken) => Reading::Broken(Some(stamp), broken),
+        })
     }
 }

@@ -153,6 +153,8 @@ const POLICY: Type = Fields(&[
     ("spec", Decoded(SourceRangePolicy::FIELDS)),
 ]);
 
+const NAMESPACE: Type = Fields(&[("apiVersion", Text), ("kind", Text), ("metadata", METADATA)]);
+
 /// Wrong types, and names that are nearly ones we read.
 pub fn shape_faults(kind: Kind, root: &Cursor) -> Vec<Located> {
     let whole = match kind {
@@ -161,7 +163,8 @@ pub fn shape_faults(kind: Kind, root: &Cursor) -> Vec<Located> {
         Kind::Endpoints => &ENDPOINTS,
         Kind::SourceRangeList => &RANGE_LIST,
         Kind::SourceRangePolicy => &POLICY,
-        Kind::Node | Kind::PeerNode | Kind::ServiceCidr | Kind::Namespace => &Anything,
+        Kind::Namespace => &NAMESPACE,
+        Kind::Node | Kind::PeerNode | Kind::ServiceCidr => &Anything,
     };
     let mut found = Vec::new();
     whole.judge(root, whole, &mut found);

@@ -1,7 +1,9 @@
 //! Edits on a real file system, as the sync loop would hear of them.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -34,6 +36,12 @@ fn describe(change: &Change) -> String {
     }
 }
 
+fn follow(root: PathBuf, state_dir: Option<&Path>) -> Follower {
+    let watch = Watch::new(&root).unwrap();
+    let versions = Versions::new("here".into(), state_dir.map(StateDir::new));
+    Follower::new(Reader::new(root, "here").unwrap(), watch, versions)
+}
+
 /// Drives the follower by hand, so that what it does between two edits is certain.
 struct Folder {
     folder: tempfile::TempDir,
@@ -45,9 +53,7 @@ impl Folder {
     fn new(root: &str, prepare: impl FnOnce(&Path)) -> Self {
         let folder = tempfile::tempdir().unwrap();
         prepare(folder.path());
-        let root = folder.path().join(root);
-        let watch = Watch::new(&root).unwrap();
-        let follower = Follower::new(Reader::new(root, "here").unwrap(), watch);
+        let follower = follow(folder.path().join(root), None);
         Self { folder, follower }
     }
 
@@ -57,6 +63,24 @@ impl Folder {
         });
         folder.expect(&["a:1"]);
         folder
+    }
+
+    /// Starts again with the state directory `.state`, and returns the first changes.
+    fn restart(&mut self) -> Vec<String> {
+        self.follower = follow(self.path(""), Some(&self.path(".state")));
+        let mut changes = Vec::from_iter(self.follower.step().iter().map(describe));
+        changes.extend(self.until(|follower, _| follower.has_seen_all()));
+        changes.sort();
+        changes
+    }
+
+    fn copies(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path(".state/last-good")).unwrap();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
+    fn lacks_good_version(&self) -> bool {
+        self.follower.versions().lacks_a_good_version()
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -91,7 +115,7 @@ impl Folder {
 
     #[track_caller]
     fn expect_unreadable(&mut self, count: usize) {
-        let changes = self.until(|follower, _| follower.unreadable() == count);
+        let changes = self.until(|follower, _| follower.versions().unreadable() == count);
         assert_eq!(changes, [""; 0]);
     }
 }
@@ -112,7 +136,7 @@ fn only_what_an_edit_changed_is_sent() {
     fs::create_dir(folder.path("below")).unwrap();
     folder.write("below/c.json", &service("c", 4));
     folder.expect(&["c:4"]);
-    assert_eq!(folder.follower.unreadable(), 0);
+    assert_eq!(folder.follower.versions().unreadable(), 0);
     fs::remove_file(folder.path("z.yml")).unwrap();
     folder.expect(&["-a"]);
     fs::remove_dir_all(folder.path("below")).unwrap();
@@ -267,4 +291,104 @@ fn any_history_of_edits_ends_as_a_fresh_start_would() {
         }
         assert!(heard.values().eq(&fresh.take_changes()));
     }
+}
+
+#[test]
+fn the_last_good_version_outlives_a_restart_whatever_the_files_name() {
+    let long = format!("{}.yaml", "n".repeat(250));
+    let names = [&b"a b%20\n.yaml"[..], b"caf\xe9.yml", long.as_bytes()];
+    for name in names.map(OsStr::from_bytes) {
+        let mut folder = Folder::new("", |_| {});
+        let path = folder.path("").join(name);
+        fs::write(&path, service("a", 1)).unwrap();
+        assert_eq!(folder.restart(), ["a:1"]);
+        fs::write(&path, service("a", 2)).unwrap();
+        folder.expect(&["a:2"]);
+        for broken in ["kind: [", ""] {
+            fs::write(&path, broken).unwrap();
+            assert_eq!(folder.restart(), ["a:2"]);
+            assert_eq!(folder.follower.versions().unreadable(), 1);
+            assert!(!folder.lacks_good_version());
+        }
+    }
+}
+
+#[test]
+fn a_deleted_files_copy_goes_too_even_if_the_daemon_was_down() {
+    let mut folder = Folder::with_service_a();
+    folder.write("b.yaml", &service("b", 2));
+    assert_eq!(folder.restart(), ["a:1", "b:2"]);
+    assert_eq!(folder.copies().len(), 2);
+    fs::remove_file(folder.path("a.yaml")).unwrap();
+    folder.expect(&["-a"]);
+    assert_eq!(folder.copies().len(), 1);
+    fs::remove_file(folder.path("b.yaml")).unwrap();
+    assert_eq!(folder.restart(), [""; 0]);
+    assert_eq!(folder.copies().len(), 0);
+}
+
+#[test]
+fn a_corrupt_copy_is_never_taken_for_a_good_version() {
+    let corruptions: [fn(Vec<u8>) -> Vec<u8>; 3] = [
+        |_| Vec::new(),
+        |_| vec![0xff; 100_000],
+        |copy| [copy, service("b", 2).into_bytes()].concat(),
+    ];
+    for corrupt in corruptions {
+        let mut folder = Folder::with_service_a();
+        assert_eq!(folder.restart(), ["a:1"]);
+        let copy = &folder.copies()[0];
+        let corrupted = corrupt(fs::read(copy).unwrap());
+        fs::write(copy, &corrupted).unwrap();
+        assert_eq!(folder.restart(), ["a:1"]);
+        assert_ne!(fs::read(copy).unwrap(), corrupted);
+
+        fs::write(copy, &corrupted).unwrap();
+        folder.write("a.yaml", "kind: [");
+        assert_eq!(folder.restart(), [""; 0]);
+        assert!(folder.lacks_good_version());
+    }
+}
+
+#[test]
+fn an_unusable_state_directory_stops_nothing_and_is_filled_once_mended() {
+    let mut folder = Folder::with_service_a();
+    folder.write(".state", "a file, where a folder should be");
+    assert_eq!(folder.restart(), ["a:1"]);
+    fs::remove_file(folder.path(".state")).unwrap();
+    let copies = folder.path(".state/last-good");
+    folder.until(|_, _| copies.exists());
+    folder.write("a.yaml", "kind: [");
+    assert_eq!(folder.restart(), ["a:1"]);
+}
+
+#[test]
+fn an_empty_file_passes_at_start_only_if_it_is_known_to_have_been_empty() {
+    let mut folder = Folder::new("", |path| fs::write(path.join("a.yaml"), "").unwrap());
+    folder.restart();
+    assert!(folder.lacks_good_version());
+    fs::remove_file(folder.path("a.yaml")).unwrap();
+    folder.expect_unreadable(0);
+
+    folder.write("b.yaml", "");
+    folder.write("c.yaml", &service("c", 3));
+    folder.expect(&["c:3"]);
+    assert_eq!(folder.restart(), ["c:3"]);
+    assert_eq!(folder.follower.versions().unreadable(), 0);
+}
+
+#[test]
+fn a_file_that_was_never_good_serves_its_sound_documents_and_loses_none() {
+    let mut folder = Folder::with_service_a();
+    folder.write(
+        "b.yaml",
+        &(service("b", 1) + &service("c", 1) + "---\nkind: ["),
+    );
+    folder.expect(&["b:1", "c:1"]);
+    assert!(folder.lacks_good_version());
+    folder.write("b.yaml", &(service("b", 2) + &service("c", 2) + "]"));
+    folder.expect(&["b:2"]);
+    folder.write("b.yaml", &service("b", 2));
+    folder.expect(&["-c"]);
+    assert!(!folder.lacks_good_version());
 }

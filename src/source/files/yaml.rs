@@ -5,9 +5,9 @@ use std::mem;
 
 use compact_str::CompactString;
 use foldhash::{HashMap, HashMapExt};
-use granit_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
+use serde_saphyr::granit_parser::{self, Event, Parser, ScalarStyle, ScanError, StrInput};
 
-use super::Fault;
+use super::fault::Fault;
 use super::tree::{Scalar, Tree, Value};
 use crate::model::quote;
 

@@ -72,7 +72,9 @@ fn it_foretells_a_real_runs_services_and_warnings_without_privileges() {
         );
     }
 
-    let daemon = launch.start();
+    // With files that were never good, it serves but is not ready.
+    let daemon = launch.spawn();
+    daemon.wait_for_log("\"serving\"");
     eventually_eq("the same warnings", foretold, || complaints(&daemon.log()));
     let mut status: Value =
         serde_json::from_str(&daemon.get(METRICS_PORT, "/status").body).unwrap();

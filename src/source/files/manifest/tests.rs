@@ -1,5 +1,5 @@
 use super::*;
-use crate::source::files::catalog::content;
+use crate::source::files::content::content;
 
 const CLEAN: &str = "\
 apiVersion: v1
@@ -23,7 +23,7 @@ fn objects(bytes: impl AsRef<[u8]>) -> Vec<Parsed> {
 }
 
 fn fault(text: &str) -> Fault {
-    content(text.as_bytes(), "here").unwrap_err()
+    content(text.as_bytes(), "here").unwrap_err().fault
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_file_means_the_same_however_it_was_saved() {
         format!("kind: Secret\ndata: {{a: 1, a: 2}}\n---\n\u{feff}{CLEAN}")
             .replace("---\n\u{feff}", "---\n"),
         format!("apiVersion: serving.knative.dev/v1\nkind: Service\n---\n{CLEAN}"),
-        format!("kind: namespace\nmetadata: {{name: shop}}\n---\n{CLEAN}"),
+        format!("apiVersion: servicebus.azure.com/v1\nkind: Namespace\n---\n{CLEAN}"),
         format!("kind: SourceRangeListList\nitems: null\n---\n{CLEAN}"),
         format!(
             "x: &p {{port: 80}}\n{}",
@@ -153,6 +153,7 @@ fn no_slip_in_a_policy_passes_in_silence() {
         ("v1alpha1", "v1"),
         ("kube-sluice.dev", "kube-sluice.io"),
         ("kube-sluice.dev", "kubesluice.dev"),
+        ("kube-sluice.dev", "kube-sliuce.io"),
     ] {
         let fault = fault(&POLICY.replace(from, to));
         assert!(
@@ -165,11 +166,96 @@ fn no_slip_in_a_policy_passes_in_silence() {
         ("  deny", "deny"),
         ("matchLabels", "labels"),
     ] {
-        let problems = &objects(POLICY.replace(from, to))[0].problems;
+        let broken = content(POLICY.replace(from, to).as_bytes(), "here").unwrap_err();
+        let problems = &broken.damaged[0].1.problems;
         let unknown = problems
             .iter()
             .filter(|it| it.message.contains("is no field"));
         assert_eq!(unknown.count(), 1, "{to}: {problems:?}");
+    }
+}
+
+const LIST: &str = "\
+apiVersion: kube-sluice.dev/v1alpha1
+kind: SourceRangeList
+metadata: {name: feed}
+spec:
+  ranges: [192.0.2.7]
+";
+
+const NAMESPACE: &str = "\
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: shop
+  labels: {tier: inner}
+";
+
+#[test]
+fn a_list_or_a_policy_that_is_cut_short_anywhere_is_a_fault() {
+    for whole in [POLICY, LIST] {
+        for end in 1..whole.trim_end().len() {
+            let text = &whole[..end];
+            assert!(content(text.as_bytes(), "here").is_err(), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_slip_that_would_restrict_less_is_a_fault_with_its_line() {
+    for (whole, from, to, line) in [
+        (POLICY, "spec", "spce", 1),
+        (POLICY, "deny", "denny", 6),
+        (POLICY, "[feed]", "[Feed]", 6),
+        (LIST, "spec", "sepc", 1),
+        (LIST, "ranges", "range", 5),
+        (LIST, "[192.0.2.7]", "192.0.2.7", 5),
+        (NAMESPACE, "Namespace", "namespace", 1),
+        (NAMESPACE, "v1", "v2", 1),
+        (NAMESPACE, "kind", "knid", 1),
+        (NAMESPACE, "labels", "lables", 5),
+        (NAMESPACE, "  labels", "labels", 5),
+        (NAMESPACE, "{tier: inner}", "tier=inner", 5),
+        (NAMESPACE, "{tier: inner}", "", 5),
+    ] {
+        assert_eq!(objects(whole).len(), 1);
+        let text = whole.replace(from, to);
+        assert_eq!(fault(&text).line, Some(line), "{text}");
+    }
+}
+
+#[test]
+fn what_is_empty_on_purpose_or_has_one_bad_entry_is_no_fault() {
+    for text in [
+        POLICY.replace("[feed]", "[]"),
+        LIST.replace("[192.0.2.7]", "[]"),
+        LIST.replace("[192.0.2.7]", "[192.0.2.7, junk]"),
+        LIST.replace("ranges: [192.0.2.7]", "parts: [feed-1]"),
+        NAMESPACE.replace(
+            "  labels: {tier: inner}",
+            "spec: {finalizers: [kubernetes]}",
+        ),
+    ] {
+        assert!(objects(&text)[0].object.is_some(), "{text}");
+    }
+}
+
+#[test]
+fn only_documents_that_are_whole_are_saved_from_a_broken_file() {
+    let other = CLEAN.replace("web", "other");
+    for spoilt in [
+        format!("{other}  loadBalancerSourceRanges: []\n"),
+        format!("{other}  - port: [\n"),
+        // The parser ends each of these objects before it meets the fault.
+        JSON.replace("web", "other") + ", \"status\": {}}\n",
+        "items:\n  - kind: Service\n    metadata: {name: other}\n spec: {}\n".into(),
+    ] {
+        for newline in ["\n", "\r\n"] {
+            let text = format!("{CLEAN}---\n{spoilt}--- # next\n{LIST}").replace('\n', newline);
+            let broken = content(text.as_bytes(), "here").unwrap_err();
+            let names = Vec::from_iter(broken.sound.iter().map(|it| &it.1.id.name));
+            assert_eq!(names, ["web", "feed"], "{text}");
+        }
     }
 }
 
