@@ -10,8 +10,10 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# audit gives kube-proxy's verdicts, and counts what strict would drop. Also: strict, kube-proxy.
-sourceRangeMode: audit
+# audit gives kube-proxy's verdicts, and counts what strict would drop. Also: kube-proxy.
+sourceRangeMode: strict
+# Unless this is true, an install or an upgrade that brings in strict stops if a verdict would change.
+acceptVerdictChanges: false
 # The pods' network, one range for each family. It overrides kube-proxy's configuration.
 clusterCIDR: ""
 # The nodes' networks, which policies never refuse. Without it, each daemon watches every Node.

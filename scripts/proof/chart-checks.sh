@@ -38,7 +38,7 @@ same_objects() {
     { kubectl kustomize "$work/manifests" && echo --- && kubectl kustomize manifests/crds; } |
         comparable >"$work/kustomize.json"
     # The kustomization leaves the mode at its default, where the chart names it.
-    render --set-literal "clusterCIDR=$pod_networks" "${@:2}" | grep -v -- --proxy-mode=nftables |
+    render --set-literal "clusterCIDR=$pod_networks" --no-hooks "${@:2}" | grep -v -- --proxy-mode=nftables |
         comparable >"$work/chart.json"
     grep -q '"kind": "DaemonSet"' "$work/chart.json" || die "there is nothing to compare"
     diff -u "$work/kustomize.json" "$work/chart.json" ||
@@ -46,8 +46,8 @@ same_objects() {
 }
 
 check_drift() {
-    local base=(--set "sourceRangeMode=strict,kubeProxy.mode=nftables,conntrack=false")
-    same_objects "from-kube-proxy conntrack"
+    local base=(--set "kubeProxy.mode=nftables,conntrack=false")
+    same_objects "from-kube-proxy conntrack" --set sourceRangeMode=audit
     same_objects "" "${base[@]}"
     same_objects "admission-policy bpf-conntrack canary monitoring" "${base[@]}" \
         --set admissionPolicy.enabled=true,bpfConntrack=true,rollout.canary=true,monitoring.enabled=true
@@ -96,11 +96,29 @@ check_values() {
     proved "the chart follows its values, and refuses wrong ones by name"
 }
 
+# preflight_pods HELM_ARGUMENT...: prints them as a JSON array.
+preflight_pods() { render "$@" | as_json | jq -c 'map(select(.kind == "Pod"))'; }
+
+check_preflight() {
+    local value
+    preflight_pods --set 'image.pullSecrets={login},rollout.canary=true,nodeSelector.pool=edge' | jq -e "
+        .[0].spec | .hostNetwork and .imagePullSecrets == [{name: \"login\"}]
+        and .nodeSelector == {pool: \"edge\", \"kubernetes.io/os\": \"linux\"}
+        and .containers[0].args == [\"--preflight\", \"--master=$example_server\"]" >/dev/null ||
+        die "the preflight pod does not follow the values"
+    for value in sourceRangeMode=audit sourceRangeMode=kube-proxy acceptVerdictChanges=true cleanup=true \
+        'extraArgs={--source-range-mode=audit}' 'extraArgs={--source-range-mode,audit}'; do
+        [[ $(preflight_pods --set "$value") == '[]' ]] || die "with $value, the chart has a preflight pod"
+    done
+    proved "the chart has a preflight pod only where it brings in the strict mode"
+}
+
 check_chart() {
     scripts/package-chart localhost/kube-sluice "$version" "$work"
     helm lint --strict --quiet "$work/kube-sluice-$version.tgz" --set "apiServer=$example_server"
     check_drift
     check_values
+    check_preflight
     scripts/package-chart registry.example.com/edge/sluice "$version" "$work"
     pod_has ".spec.containers[0].image == \"registry.example.com/edge/sluice:$version\""
 }

@@ -10,6 +10,7 @@ mod exposure;
 mod feed;
 mod fleet;
 mod output;
+mod preflight;
 mod repository;
 mod run;
 mod status;

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, bail};
 use clap::{Arg, ArgAction};
 
-use super::dry_run;
 use super::output::{self, Format};
+use super::{dry_run, preflight};
 use crate::config::{self, Config, Flags, Invocation};
 use crate::dataplane::bpf::ConntrackModule;
 use crate::observe::logging::LogFormat;
@@ -25,6 +25,10 @@ pub struct Args {
     /// The form of --dry-run's output [default: text]
     #[arg(short, long, value_name = "FORMAT", requires = "dry_run", help_heading = ONE_THING)]
     output: Option<Format>,
+    /// Name the Services whose verdicts differ between the source-range modes audit and strict,
+    /// and fail if there are any
+    #[arg(long, help_heading = ONE_THING)]
+    preflight: bool,
     /// Remove kube-sluice's tables, filters and iptables rules, and nothing else
     #[arg(long, help_heading = ONE_THING)]
     cleanup: bool,
@@ -104,13 +108,21 @@ impl Args {
     /// How many things it is asked to do in place of serving.
     fn actions(&self) -> usize {
         let writes = self.write_config_to.is_some();
-        let actions = [self.dry_run, self.cleanup, self.init_only, writes];
+        let actions = [
+            self.dry_run,
+            self.preflight,
+            self.cleanup,
+            self.init_only,
+            writes,
+        ];
         actions.into_iter().filter(|&asked| asked).count()
     }
 
     fn refuse_several_actions(&self) -> anyhow::Result<()> {
         if self.actions() > 1 {
-            bail!("give only one of --dry-run, --cleanup, --init-only and --write-config-to");
+            bail!(
+                "give only one of --dry-run, --preflight, --cleanup, --init-only and --write-config-to"
+            );
         }
         Ok(())
     }
@@ -121,6 +133,8 @@ impl Args {
         } else if self.init_only {
             host::tune(&config.conntrack, None);
             Ok(())
+        } else if self.preflight {
+            preflight::run(&config)
         } else if self.dry_run {
             dry_run::run(&config, self.output.unwrap_or_default())
         } else {

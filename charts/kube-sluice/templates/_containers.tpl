@@ -67,7 +67,7 @@ containers:
   image: {{ include "kube-sluice.image" . | quote }}
   imagePullPolicy: {{ .Values.image.pullPolicy }}
   args:
-  - {{ required "Set apiServer to the API server's own URL, such as https://192.0.2.1:6443. Nothing serves the `kubernetes` Service until a proxy runs." .Values.apiServer | printf "--master=%s" | quote }}
+  - {{ include "kube-sluice.masterFlag" . | quote }}
   - --source-range-mode={{ .Values.sourceRangeMode }}
   - --hostname-override=$(NODE_NAME)
   {{- if $config }}

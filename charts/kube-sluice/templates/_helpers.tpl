@@ -9,6 +9,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{- define "kube-sluice.masterFlag" -}}
+--master={{ required "Set apiServer to the API server's own URL, such as https://192.0.2.1:6443. Nothing serves the `kubernetes` Service until a proxy runs." .Values.apiServer }}
+{{- end }}
+
 {{/*
 Prints each object in a file of manifests/, for this release. It takes a list: the root context,
 the file's path, and fields to merge into each object.

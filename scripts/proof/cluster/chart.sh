@@ -27,6 +27,54 @@ publish_shop() {
     ip -n stranger route add 203.0.113.10 via 10.0.1.1 src 203.0.113.99
 }
 
+# stops_at_legacy HELM_ARGUMENT...: helm fails, names the Service, and says how to go on.
+stops_at_legacy() {
+    ! helm "$@" &>"$state/helm.log" || die "helm $* went on, though a verdict would change"
+    cat "$state/helm.log"
+    grep -q 'default/legacy: its IPv4 load-balancer IP admits everyone' "$state/helm.log" ||
+        die "helm did not name the Service"
+    grep -q -- '--set acceptVerdictChanges=true' "$state/helm.log" || die "helm did not say how to go on"
+}
+
+# kube-proxy ignores the annotation, and the strict mode enforces it.
+prove_preflight() {
+    local chart=(-n kube-system upgrade --install kube-sluice charts/kube-sluice
+        --set "apiServer=$api_server,image.repository=${image_name%:*}")
+    local address=203.0.113.11
+    kubectl create -f - >/dev/null <<YAML
+apiVersion: v1
+kind: Service
+metadata:
+  name: legacy
+  annotations: {service.beta.kubernetes.io/load-balancer-source-ranges: 10.0.0.0/24}
+spec: {type: LoadBalancer, selector: {app: web}, ports: [{port: 80, targetPort: 8080}]}
+YAML
+    give_load_balancer default legacy "$address"
+    ip route add "$address" via 10.0.3.11
+    eventually "kube-proxy to serve the stranger" reaches stranger "$address"
+
+    stops_at_legacy "${chart[@]}"
+    [[ -z $(kubectl get -A daemonsets,crds,clusterroles -o name | grep sluice || true) ]] ||
+        die "the install that stopped left objects"
+    nodes_are_clean || die "the install that stopped wrote rules"
+    proved "an install that would change a verdict stops, names the Service, and says how to go on"
+
+    helm "${chart[@]}" --set sourceRangeMode=audit >/dev/null
+    rolled_out kube-sluice
+    stops_at_legacy "${chart[@]}"
+    reaches stranger "$address" || die "the verdict changed in the audit mode"
+    helm "${chart[@]}" --set acceptVerdictChanges=true >/dev/null
+    rolled_out kube-sluice
+    is_dropped stranger "$address" || die "the strict mode admits the stranger"
+    reaches friend "$address" || die "the strict mode refuses the friend"
+    proved "so does an upgrade from audit, and each way on does what it says"
+
+    helm "${chart[@]}" --set cleanup=true >/dev/null
+    rolled_out kube-sluice
+    helm -n kube-system uninstall kube-sluice >/dev/null
+    kubectl delete service legacy >/dev/null
+}
+
 prove_install_pages() {
     start_stream
     follow install
@@ -52,20 +100,36 @@ prove_move_pages() {
     end_stream "moving from kube-proxy node by node, and back,"
 }
 
+set_cni_aside() {
+    local node
+    for node in "${nodes[@]}"; do mv "$state/$node/cni/pods.conflist" "$state/$node/"; done
+    kubectl wait --for=condition=Ready=false --timeout=3m nodes --all >/dev/null
+}
+
+restore_cni() {
+    local node
+    for node in "${nodes[@]}"; do mv "$state/$node/pods.conflist" "$state/$node/cni/"; done
+    kubectl wait --for=condition=Ready --timeout=3m nodes --all >/dev/null
+}
+
 # In a namespace of its own, with no kube-proxy, and with less privilege.
 prove_chart_alone() {
-    local install=(helm -n sluice install kube-sluice charts/kube-sluice --set "image.repository=${image_name%:*}")
+    local install=(helm -n sluice upgrade --install kube-sluice charts/kube-sluice --set "image.repository=${image_name%:*}")
     local ready=(kubectl -n sluice rollout status --timeout=5m daemonset/kube-sluice)
+    local values=(--set "apiServer=$api_server,bpf=false,conntrack=false,admissionPolicy.enabled=true"
+        --set-literal "clusterCIDR=${pod_networks:?}")
     kubectl delete -k manifests/crds >/dev/null
     kubectl create namespace sluice >/dev/null
     kubectl label namespace sluice pod-security.kubernetes.io/enforce=baseline >/dev/null
-    "${install[@]}" --set "apiServer=$api_server,bpf=false,conntrack=false,admissionPolicy.enabled=true" \
-        --set-literal "clusterCIDR=${pod_networks:?}" &>"$state/helm.log"
-    eventually "a refusal" prints 'violates PodSecurity' kubectl -n sluice get events
+    ! "${install[@]}" "${values[@]}" &>"$state/helm.log" || die "Pod Security admission let it in"
+    prints 'violates PodSecurity' cat "$state/helm.log" || die "helm did not say why it stopped"
     kubectl label --overwrite namespace sluice pod-security.kubernetes.io/enforce=privileged >/dev/null
+    set_cni_aside
+    "${install[@]}" "${values[@]}" &>>"$state/helm.log"
+    restore_cni
     "${ready[@]}" >/dev/null
     expect_guarded
-    proved "with NET_ADMIN alone it serves and guards, once Pod Security admission allows it"
+    proved "it installs with no proxy and no CNI, and with NET_ADMIN alone it serves and guards, once Pod Security admission allows it"
 
     prints left-rules-on-the-nodes helm -n sluice uninstall kube-sluice || die "uninstalling gave no notice"
     ! nodes_are_clean >/dev/null || die "the rules did not outlive the release"
@@ -80,6 +144,7 @@ prove_chart_alone() {
 stage_chart() {
     start_kube_proxy iptables
     publish_shop
+    prove_preflight
     prove_install_pages
     prove_move_pages
     remove_kube_proxy

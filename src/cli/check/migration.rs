@@ -1,10 +1,12 @@
-//! Where our verdicts on a Service differ from kube-proxy's.
+//! Where our verdicts on a Service differ from kube-proxy's, and where the mode decides them.
 
 use std::net::IpAddr;
 
 use crate::cli::exposure::audience::{Audience, Audiences};
-use crate::model::{Family, ObjectId, PerFamily, Problem, RangeList, Reason, Restriction, Service};
-use crate::policy::{AddressSet, Cluster, FrontendKind, SourceRangeMode, restrict};
+use crate::model::{
+    Change, Family, ObjectId, PerFamily, Problem, RangeList, Reason, Restriction, Service,
+};
+use crate::policy::{AddressSet, Cluster, FrontendKind, Settings, SourceRangeMode, restrict};
 use crate::source::files::Cursor;
 
 pub struct Comparison<'a> {
@@ -84,4 +86,79 @@ fn admitted_by_kube_proxy(service: &Service, family: Family) -> AddressSet {
     let restricted = restrict(&service, SourceRangeMode::KubeProxy, PerFamily::default());
     let check = restricted.map(|it| it.guard.enforced.clone());
     check.unwrap_or_default().reach(family, |_| None)
+}
+
+/// Frontends of one kind and family that admit other sources in the strict mode.
+pub struct ModeDifference {
+    pub service: ObjectId,
+    pub kind: FrontendKind,
+    pub family: Family,
+    /// Who is admitted in the audit mode, in words.
+    pub audit: String,
+    pub strict: String,
+}
+
+/// What changes from the audit mode, which reads ranges as kube-proxy does, to the strict mode.
+/// Policies and annotations hold in both, so they alone make no difference.
+pub fn mode_differences(objects: &[Change], settings: &Settings) -> Vec<ModeDifference> {
+    let cluster_in = |source_range_mode| {
+        let settings = Settings {
+            source_range_mode,
+            ..settings.clone()
+        };
+        let mut cluster = Cluster::new(settings, true);
+        cluster.apply(objects.iter().cloned());
+        cluster
+    };
+    let audit = cluster_in(SourceRangeMode::Audit);
+    let strict = cluster_in(SourceRangeMode::Strict);
+    let mut audit_audiences = Audiences::default();
+    let mut strict_audiences = Audiences::default();
+
+    let mut ids = Vec::from_iter(strict.service_ids());
+    ids.sort_unstable();
+    let mut differences = Vec::new();
+    for id in ids {
+        let Some(service) = strict.service(id) else {
+            continue;
+        };
+        for family in Family::ALL {
+            for kind in frontend_kinds(service, family) {
+                let before = audit_audiences.of(&audit, id, kind, family);
+                let after = strict_audiences.of(&strict, id, kind, family);
+                if before.admitted != after.admitted {
+                    differences.push(ModeDifference {
+                        service: ObjectId::clone(id),
+                        kind,
+                        family,
+                        audit: before.in_words(),
+                        strict: after.in_words(),
+                    });
+                }
+            }
+        }
+    }
+    differences
+}
+
+/// The kinds of frontend that a Service has in a family, or will have once it gets its address.
+fn frontend_kinds(service: &Service, family: Family) -> Vec<FrontendKind> {
+    if service.cluster_ips[family].is_none() {
+        return Vec::new();
+    }
+    let has = |addresses: &[IpAddr]| addresses.iter().any(|&it| Family::of(it) == family);
+    let awaits_address = service.is_load_balancer
+        && service.load_balancer_ips.is_empty()
+        && service.hidden_clients.is_none();
+    let mut kinds = vec![FrontendKind::ClusterIp];
+    if awaits_address || has(&service.load_balancer_ips) {
+        kinds.push(FrontendKind::LoadBalancerIp);
+    }
+    if has(&service.external_ips) {
+        kinds.push(FrontendKind::ExternalIp);
+    }
+    if service.ports.iter().any(|port| port.node_port.is_some()) {
+        kinds.push(FrontendKind::NodePort);
+    }
+    kinds
 }

@@ -2,7 +2,7 @@
 
 mod advice;
 mod github;
-mod migration;
+pub mod migration;
 mod overridden;
 mod relations;
 mod report;

@@ -58,7 +58,9 @@ fn the_task_pages_do_what_they_say() {
         ("TAG", "next"),
         ("API_SERVER", api_server::URL),
     ];
-    let follow = |page: &str| run(&api, &format!("{page}.md"), &variables);
+    let follow = |page: &str| {
+        kubelet::run_preflights(&api, || run(&api, &format!("{page}.md"), &variables));
+    };
     let pod_of = |name: &str| api.get(&format!("{DAEMON_SETS}/{name}"))["spec"]["template"].take();
     let is_installed = || {
         let path = format!("{DAEMON_SETS}/kube-sluice");

@@ -21,6 +21,7 @@ pub mod cluster;
 pub mod daemon;
 pub mod firewall;
 pub mod http;
+pub mod kubelet;
 pub mod lab;
 pub mod netns;
 pub mod objects;
