@@ -20,14 +20,19 @@ To go on, do one of these. With Helm, repeat your command as `helm upgrade --ins
 pub fn run(config: &Config) -> anyhow::Result<()> {
     let objects = read(config).context("cannot tell whether a verdict would change")?;
     let differences = mode_differences(&objects, &config.policy);
-    output::unless_closed(write(&differences, &mut output::stdout()))?;
+    if differences.is_empty() {
+        let written = writeln!(
+            output::stdout(),
+            "The source-range mode strict changes no verdict."
+        );
+        return Ok(output::unless_closed(written)?);
+    }
+    // The error follows on the same stream, since a pod's log would shuffle the lines of two.
+    output::unless_closed(write(&differences, &mut io::stderr()))?;
     let mut services = Vec::from_iter(differences.iter().map(|it| &it.service));
     services.dedup();
-    if !services.is_empty() {
-        let services = counted(services.len(), "Service");
-        bail!("the strict mode would change verdicts for {services}");
-    }
-    Ok(())
+    let services = counted(services.len(), "Service");
+    bail!("the strict mode would change verdicts for {services}")
 }
 
 fn read(config: &Config) -> anyhow::Result<Vec<Change>> {
@@ -45,9 +50,6 @@ fn read(config: &Config) -> anyhow::Result<Vec<Change>> {
 }
 
 fn write(differences: &[ModeDifference], out: &mut dyn Write) -> io::Result<()> {
-    if differences.is_empty() {
-        return writeln!(out, "The source-range mode strict changes no verdict.");
-    }
     writeln!(
         out,
         "The source-range mode strict would change who reaches these Services:"

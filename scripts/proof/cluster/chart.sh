@@ -108,7 +108,8 @@ set_cni_aside() {
 
 restore_cni() {
     local node
-    for node in "${nodes[@]}"; do mv "$state/$node/pods.conflist" "$state/$node/cni/"; done
+    # containerd notices a file that is written, but not one that is moved in.
+    for node in "${nodes[@]}"; do cp "$state/$node/pods.conflist" "$state/$node/cni/"; done
     kubectl wait --for=condition=Ready --timeout=3m nodes --all >/dev/null
 }
 
