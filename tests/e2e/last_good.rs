@@ -123,7 +123,7 @@ impl Host {
 #[track_caller]
 fn expect_alarm(daemon: &Daemon) {
     daemon.wait_for_log("what it restricts may be open");
-    daemon.wait_for_log("serving");
+    daemon.wait_for_log("serving services=");
     let readiness = daemon.get(HEALTH_PORT, "/readyz");
     assert!(
         readiness.status == 503 && readiness.body.contains("manifest"),
@@ -195,6 +195,23 @@ fn with_no_good_version_a_restart_keeps_what_the_kernel_holds() {
     }
 
     fs::remove_file(host.files.path().join("namespace.yaml")).unwrap();
+    daemon.wait_until_ready();
+    host.stranger().wait_for_pod("a");
+}
+
+#[test]
+fn with_no_state_directory_a_policy_that_loses_its_spec_outlives_a_restart() {
+    let host = Host::new();
+    let launch = host.lab.node().sluice(&host.files);
+    launch.start().kill();
+    host.files
+        .write("policy.yaml", POLICY.replace("spec", "spce"));
+    let mut daemon = launch.spawn();
+    expect_alarm(&daemon);
+    host.expect_guarded("no spec");
+
+    host.files
+        .write("policy.yaml", POLICY.replace("[feed]", "[]"));
     daemon.wait_until_ready();
     host.stranger().wait_for_pod("a");
 }

@@ -5,7 +5,7 @@
 use super::cursor::Cursor;
 use super::fault::Fault;
 use super::tree::{Tree, Value};
-use crate::model::{Kind, Parsed, Problem, Reason};
+use crate::model::{Kind, Parsed, Problem, Reason, is_dns_label};
 
 /// The kinds that decide what policies restrict.
 pub const POLICY_KINDS: [Kind; 3] = [
@@ -33,10 +33,20 @@ pub fn find(parsed: &Parsed, tree: &Tree) -> Option<Damage> {
         parsed.object.is_none()
             || matches!(problem.reason, Reason::InvalidField | Reason::UnknownName)
     };
-    let problem = parsed.problems.iter().find(is_slip).cloned().or(missing)?;
+    let slip = parsed.problems.iter().find(is_slip).cloned();
+    let problem = slip.or(missing).or_else(|| impossible_namespace(parsed))?;
     let message = format!("{} {}: {problem}", parsed.kind.name(), parsed.id);
     let fault = Fault::at(root.follow(&problem.field).line, message);
     Some(Damage { fault, is_total })
+}
+
+/// No Service can be in a Namespace with an invalid name, so its labels would select nothing.
+fn impossible_namespace(parsed: &Parsed) -> Option<Problem> {
+    if parsed.kind != Kind::Namespace || is_dns_label(&parsed.id.name) {
+        return None;
+    }
+    let problem = Problem::new(Reason::InvalidField, "metadata.name", "is not a valid name");
+    Some(problem.with_fix("use up to 63 lower-case letters, digits and inner hyphens"))
 }
 
 /// What an object lacks when its file has been cut short.

@@ -129,7 +129,7 @@ fn it_leaves_the_kernel_alone_even_with_every_privilege() {
     // Nor does it wait for a running daemon's lock and ports, or touch its rules.
     node.netns.nft("delete table ip kube-proxy");
     let daemon = node.sluice(&files).spawn();
-    daemon.wait_for_log("serving");
+    daemon.wait_for_log("serving services=");
     dry_run(&Manifests::new());
     let web = Service::new("web", 1).cluster_ip(V4);
     lab.pod("a").client().tcp(web).answer();

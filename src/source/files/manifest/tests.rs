@@ -212,6 +212,7 @@ fn a_slip_that_would_restrict_less_is_a_fault_with_its_line() {
         (LIST, "[192.0.2.7]", "192.0.2.7", 5),
         (NAMESPACE, "Namespace", "namespace", 1),
         (NAMESPACE, "v1", "v2", 1),
+        (NAMESPACE, "shop", "Shop", 4),
         (NAMESPACE, "kind", "knid", 1),
         (NAMESPACE, "labels", "lables", 5),
         (NAMESPACE, "  labels", "labels", 5),
