@@ -1,18 +1,22 @@
-//! The little that benchmarks need of the daemon's insides.
+//! The little that benchmarks and packet tests need of the daemon's insides.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 
-use crate::config::Config;
-use crate::daemon::{Driver, Outcome, Support};
+use crate::config::{Config, Input};
+use crate::daemon::{Driver, Outcome, Support, return_free_memory};
 use crate::dataplane::Kernel;
+use crate::firewall::{Arrival, Client};
 use crate::host::Host;
-pub use crate::model::Kind;
-use crate::model::{self, ObjectId, decode};
+use crate::model::{self, FrontendKey, ObjectId, decode};
+pub use crate::model::{Kind, Protocol};
 use crate::observe::Observer;
+use crate::plan::{Cluster, HostView, NodeView, OutsideLink};
+use crate::source::files;
 
 const NODE: &str = "node";
 
@@ -70,7 +74,7 @@ impl SyncLoop {
             .map(|it| it.0)
             .chain([model::Change::Synced])
         {
-            self.driver.reconciler.handle_change(change);
+            self.driver.reconciler.handle_change(change, Instant::now());
         }
     }
 
@@ -89,7 +93,7 @@ impl SyncLoop {
     }
 
     pub fn return_free_memory(&self) {
-        self.driver.return_free_memory();
+        return_free_memory();
     }
 
     pub fn is_pending(&self, namespace: &str, name: &str) -> bool {
@@ -117,5 +121,60 @@ impl SyncLoop {
             self.step()?;
         }
         Ok(())
+    }
+}
+
+/// The firewall's decision, with no daemon and no kernel.
+pub struct Decider {
+    cluster: Cluster,
+    node: NodeView,
+}
+
+impl Decider {
+    /// For a daemon that has these flags, on a node with these addresses and one uplink.
+    pub fn new(flags: &[String], addresses: &[IpAddr], uplink: &str) -> anyhow::Result<Self> {
+        let config = Config::from_args(flags)?;
+        let Input::Manifests(path) = &config.input else {
+            anyhow::bail!("it reads only manifests");
+        };
+        let mut cluster = Cluster::new(config.policy.clone(), true);
+        cluster.apply(files::snapshot(path, &config.node_name)?);
+        let host = HostView {
+            own_addresses: addresses.iter().copied().collect(),
+            outside_links: vec![OutsideLink {
+                name: uplink.into(),
+                ..OutsideLink::default()
+            }],
+            ..HostView::default()
+        };
+        let node = NodeView::new(cluster.node_rules(), host);
+        Ok(Self { cluster, node })
+    }
+
+    /// `None` if no Service has what was dialled.
+    pub fn admits(
+        &self,
+        address: IpAddr,
+        link: &str,
+        to: SocketAddr,
+        protocol: Protocol,
+    ) -> Option<bool> {
+        let served = |key| {
+            let plan = self.cluster.plan(self.cluster.winner(&key)?);
+            plan.frontends.into_iter().find(|it| it.key == key)
+        };
+        let frontend =
+            FrontendKey::new(to, protocol).resolve(&self.node.node_port_addresses, served)?;
+        let guard = frontend.guard.unwrap_or_default();
+        let client = Client {
+            address,
+            arrival: Arrival::Link(link),
+        };
+        Some(
+            guard
+                .decide(client, &self.node.sources, self.cluster.lists())
+                .enforced
+                .admits,
+        )
     }
 }

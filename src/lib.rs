@@ -9,16 +9,20 @@ mod config;
 mod daemon;
 mod dataplane;
 mod demo;
+mod firewall;
 mod host;
 #[doc(hidden)]
 pub mod internals;
 mod model;
 mod netlink;
 mod observe;
-mod policy;
+mod plan;
 mod reconcile;
-mod ruleset;
+mod report;
+#[cfg(test)]
+mod simulation;
 mod source;
+mod table;
 mod takeover;
 mod wire;
 

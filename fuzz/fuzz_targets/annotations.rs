@@ -57,7 +57,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         }
     }
     assert_eq!(
-        read.scope == Scope::LoadBalancer,
+        read.allow_scope() == Scope::LoadBalancer,
         matches!(scope, None | Some("load-balancer"))
     );
     assert_eq!(read.action == Action::Audit, action == Some("audit"));

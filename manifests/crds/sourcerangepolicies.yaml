@@ -126,11 +126,19 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                except:
+                  description: The policy does not judge a source in one of these lists, such as a load balancer's probes.
+                  type: array
+                  maxItems: 16
+                  items:
+                    type: string
+                    maxLength: 253
+                    pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
                 scope:
-                  description: With load-balancer, it guards load-balancer IPs. With all, NodePorts and external IPs too.
+                  description: With all, it guards every way in from outside. With load-balancer, only load-balancer IPs.
                   type: string
                   enum: [load-balancer, all]
-                  default: load-balancer
+                  default: all
                 action:
                   description: With audit, it counts what it would drop, and drops nothing.
                   type: string

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use anyhow::Context;
+use foldhash::HashSet;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -18,7 +19,7 @@ use crate::observe::Observer;
 use crate::observe::log_problem;
 use crate::observe::report::{ServiceReport, mode_name};
 use crate::observe::status::ServiceStatus;
-use crate::policy::Cluster;
+use crate::plan::Cluster;
 use crate::source::{Change, api, files};
 use crate::takeover::{self, Unremovable};
 
@@ -39,14 +40,16 @@ pub fn run(config: &Config, format: Format) -> anyhow::Result<()> {
     let objects = runtime.block_on(read(config))?;
     let host = runtime.block_on(host::watch())?.borrow().clone();
     let mut cluster = Cluster::new(config.policy.clone(), host.ipv6);
+    let mut logged = HashSet::default();
     // A Service's problems wait for its plan, which may add to them.
     for (kind, id) in cluster.apply(objects).objects {
-        let stored = cluster.stored(kind, &id).filter(|_| kind != Kind::Service);
-        for problem in stored.iter().flat_map(|it| &it.problems) {
-            log_problem(kind, &id, problem);
+        if kind != Kind::Service && logged.insert((kind, id.clone())) {
+            for problem in cluster.problems(kind, &id) {
+                log_problem(kind, &id, &problem);
+            }
         }
     }
-    for warning in host::node_warnings(&cluster) {
+    for warning in host::node_warnings(&cluster, &cluster.node_rules()) {
         tracing::warn!("{warning}");
     }
     let preview = Preview::new(config, &cluster, &host);

@@ -9,8 +9,8 @@ use super::fields::{self, Field};
 use super::ports::STATUS_PORT;
 use super::shape::{Shape, switch};
 use crate::dataplane::early::{EarlyKind, HardwareOffload};
+use crate::firewall::SourceRangeMode;
 use crate::model::Selector;
-use crate::policy::SourceRangeMode;
 use crate::source::api::EndpointsApi;
 
 #[derive(Debug, Clone, Args)]

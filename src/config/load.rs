@@ -14,10 +14,11 @@ use super::shape::items;
 use super::validated::{Config, Input};
 use super::{fields, networks};
 use crate::dataplane::early::EarlySettings;
+use crate::firewall::SourceRangeMode;
 use crate::host::ConntrackSysctls;
 use crate::model::{Selector, quote};
 use crate::observe::logging::{LogFormat, Logging};
-use crate::policy::{Settings, SourceRangeMode};
+use crate::plan::Settings;
 use crate::source::api::ApiSettings;
 
 /// The name that we were started by. As `kube-proxy`, an image swap must change no verdict.

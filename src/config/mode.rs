@@ -4,7 +4,7 @@
 use super::document::Document;
 use super::fields::{self, Field};
 use crate::model::{Pick, quote};
-use crate::policy::NodePortAddresses;
+use crate::plan::NodePortAddresses;
 
 /// The two feature gates of kube-proxy's that have an effect here. They are new in 1.36 and 1.37.
 pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";

@@ -9,7 +9,7 @@ use super::fields::{self, Field};
 use super::shape::items;
 use crate::host::IngressInterfaces;
 use crate::model::{Family, PerFamily, parse_address, parse_range, quote};
-use crate::policy::{NodePortAddresses, PodDetector};
+use crate::plan::{NodePortAddresses, PodDetector};
 
 /// The kernel's `IFNAMSIZ`, less the final zero.
 const LONGEST_INTERFACE_NAME: usize = 15;

@@ -7,9 +7,10 @@ use proptest::test_runner::RngSeed;
 
 use super::load::Loaded;
 use super::*;
+use crate::firewall::SourceRangeMode;
 use crate::host::ConntrackSysctls;
 use crate::model::{Family, PerFamily, Pick, Selector};
-use crate::policy::{NodePortAddresses, PodDetector, Settings, SourceRangeMode};
+use crate::plan::{NodePortAddresses, PodDetector, Settings};
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 

@@ -10,7 +10,7 @@ use super::file::ConfigFile;
 use crate::dataplane::early::EarlySettings;
 use crate::host::ConntrackSysctls;
 use crate::model::PerFamily;
-use crate::policy::Settings;
+use crate::plan::Settings;
 use crate::source::api::ApiSettings;
 
 #[derive(Debug, Clone)]

@@ -1,6 +1,5 @@
 //! Joins the reconciler to the data plane: carries out its commands, and gives it their outcomes.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,14 +12,15 @@ use crate::config::Config;
 use crate::dataplane::bpf::ConntrackModule;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
+use crate::firewall::SourceRangeMode;
 use crate::host::{Host, IngressInterfaces, KernelRelease};
 use crate::model::ObjectId;
 use crate::netlink::nft::ForeignCommit;
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, View};
-use crate::policy::{Cluster, NodeRules, Plan, Settings, SourceRangeMode};
+use crate::plan::{Cluster, HostView, LoopbackRouting, NodeView, Plan, Settings};
 use crate::reconcile::{Command, PinPurpose, Reconciler};
-use crate::ruleset::{Feature, HostView, LoopbackRouting, MissingFeatures, Options, TABLES};
+use crate::table::{Feature, MissingFeatures, Options, TABLES};
 use crate::takeover::Takeover;
 use crate::wire::nft::SetDump;
 
@@ -44,7 +44,8 @@ pub struct Driver {
     pub reconciler: Reconciler,
     host: Host,
     loopback_routing: LoopbackRouting,
-    node: Option<NodeRules>,
+    /// As the kernel is about to have it.
+    node: Option<Arc<NodeView>>,
     kernel: Kernel,
     early: EarlyDrop,
     hooks: IngressHooks,
@@ -116,17 +117,13 @@ impl Driver {
         Ok((driver, receiver))
     }
 
-    pub fn return_free_memory(&self) {
-        super::event_loop::return_free_memory();
-    }
-
     pub fn handle_host(&mut self, host: Host) {
         self.reconciler
             .handle_host(view_of(&host, &self.loopback_routing));
         self.host = host;
         self.followers
             .handle_host(&self.host, self.reconciler.cluster());
-        self.tell_early_drop_of_node();
+        self.tell_early_drop_of_links();
     }
 
     pub fn handle_outcome(&mut self, outcome: Outcome) {
@@ -199,11 +196,14 @@ impl Driver {
 
     fn carry_out(&mut self, command: Command) {
         match command {
-            Command::Read => {
+            Command::Read { with_lists } => {
                 self.followers.load_begins();
-                let found = self
+                let mut found = self
                     .kernel
                     .read(self.counters.pause(), !self.followers.is_serving());
+                if with_lists {
+                    found = found.and_then(|found| self.kernel.read_lists(found));
+                }
                 self.hooks = found
                     .as_ref()
                     .map(IngressHooks::found_in)
@@ -250,22 +250,27 @@ impl Driver {
                     _ = outcomes.blocking_send(Outcome::GracePeriodOver);
                 });
             }
-            Command::SetGuards(service, frontends) => self.early.set_guards(&service, frontends),
-            Command::SetList(name, ranges) => self.early.set_list(&name, ranges),
-            Command::SetNode(rules) => {
-                self.node = Some(rules);
-                self.tell_early_drop_of_node();
+            Command::SetPlan(service, plan) => {
+                self.early.set_plan(&service, &plan);
+                self.followers.cleaner.expect_guards(&plan.frontends);
+            }
+            Command::SetList(name, state) => {
+                self.early.set_list(&name, state.addresses().cloned());
+                self.followers.cleaner.expect_list(name, state);
+            }
+            Command::SetNode(node) => {
+                self.early.set_node(&node);
+                self.followers.cleaner.expect_node(node.clone());
+                self.node = Some(node);
+                self.tell_early_drop_of_links();
             }
         }
     }
 
-    fn tell_early_drop_of_node(&mut self) {
-        if let Some(rules) = &self.node {
-            self.early.set_node(
-                rules,
-                &self.host,
-                &node_addresses(self.reconciler.cluster()),
-            );
+    fn tell_early_drop_of_links(&mut self) {
+        if let Some(node) = &self.node {
+            let addresses = node_addresses(self.reconciler.cluster());
+            self.early.set_links(&self.host, node, &addresses);
         }
     }
 }
@@ -283,17 +288,8 @@ impl View for Driver {
         self.reconciler.is_pending(service)
     }
 
-    fn own_addresses(&self) -> BTreeSet<IpAddr> {
-        let mut addresses = self.host.addresses();
-        self.host
-            .never_node_port_addresses()
-            .iter()
-            .for_each(|it| _ = addresses.remove(it));
-        addresses
-    }
-
-    fn faces_outside(&self, link: &str) -> bool {
-        (self.node.as_ref()).is_some_and(|rules| self.host.faces_outside(link, rules))
+    fn node(&self) -> Arc<NodeView> {
+        self.node.clone().unwrap_or_default()
     }
 }
 
@@ -303,17 +299,10 @@ pub fn node_addresses(cluster: &Cluster) -> Vec<IpAddr> {
     of_node.chain(cluster.settings().node_address).collect()
 }
 
-/// A pod's link comes and goes with a link-local address, and must change no rule.
 fn view_of(host: &Host, loopback_routing: &LoopbackRouting) -> HostView {
-    let mut own_addresses = host.addresses();
-    own_addresses
-        .retain(|it| !matches!(it, IpAddr::V6(address) if address.is_unicast_link_local()));
     HostView {
-        own_addresses,
-        never_node_ports: host.never_node_port_addresses(),
-        local_ranges: host.local_ranges(),
-        outside_links: host.outside_links(),
         loopback_routing: loopback_routing.clone(),
+        ..host.view()
     }
 }
 

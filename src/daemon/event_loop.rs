@@ -67,7 +67,7 @@ pub async fn run(
         messages.extend(std::iter::from_fn(|| inputs.changes.try_recv().ok()).take(MOST_MESSAGES));
         for change in messages.drain(..).flatten() {
             bulky |= matches!(change, Change::ListEnds(_));
-            driver.reconciler.handle_change(change);
+            driver.reconciler.handle_change(change, Instant::now());
         }
         driver.step()?;
         if let Ok(question) = inputs.questions.try_recv() {

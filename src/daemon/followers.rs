@@ -10,9 +10,9 @@ use crate::host::{self, Host};
 use crate::model::{Family, PerFamily};
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, PolicyState, Reporter, TablesState, Totals};
-use crate::policy::{Cluster, Frontend, NodeRules};
+use crate::plan::{Cluster, Frontend, NodeView};
 use crate::reconcile::{Fact, Reconciler, RepairCause, Transition};
-use crate::ruleset::{FORMAT, Options};
+use crate::table::{FORMAT, Options};
 use crate::takeover::Takeover;
 
 /// A round that has ended, and is not reported yet.
@@ -25,10 +25,10 @@ struct Round {
 pub struct Followers {
     observer: Arc<Observer>,
     reporter: Reporter,
-    cleaner: Cleaner,
+    pub cleaner: Cleaner,
     takeover: Takeover,
     /// As the kernel has acknowledged them.
-    node: Option<NodeRules>,
+    node: Option<Arc<NodeView>>,
     warnings: Vec<String>,
     round_began: Instant,
     load_began: Instant,
@@ -104,10 +104,9 @@ impl Followers {
     }
 
     pub fn handle_host(&mut self, host: &Host, cluster: &Cluster) {
-        let Some(rules) = &self.node else {
+        let Some(NodeView { rules, .. }) = self.node.as_deref() else {
             return;
         };
-        self.cleaner.set_node(rules, host);
         self.takeover.set_node(rules, host);
         let answering = host.node_port_addresses(rules);
         self.observer
@@ -124,7 +123,7 @@ impl Followers {
                 })
             }));
 
-        let mut warnings = host::node_warnings(cluster);
+        let mut warnings = host::node_warnings(cluster, rules);
         warnings.extend(cluster.node_problem().map(|problem| problem.to_string()));
         for warning in warnings.iter().filter(|it| !self.warnings.contains(it)) {
             tracing::warn!("{warning}");
@@ -147,10 +146,15 @@ impl Followers {
                 let (old, new) = transition.frontends();
                 self.cleaner.service_changed(old, new);
             }
-            Fact::ListSettled(name, ranges) => self.cleaner.list_changed(&name, ranges),
+            Fact::ListSettled(name, in_force) => {
+                self.cleaner.list_changed(&name, in_force.as_ref())
+            }
             Fact::LeftoversRemoved(frontends) => self.cleaner.frontends_removed(frontends),
-            Fact::NodeAcknowledged(rules) => {
-                self.node = Some(rules);
+            Fact::NodeAcknowledged(node) => {
+                self.cleaner.node_changed(node.clone());
+                self.observer
+                    .set_node_port_destinations(node.node_port_addresses.clone());
+                self.node = Some(node);
                 self.handle_host(host, cluster);
             }
             Fact::Loaded { table, repaired } => {
@@ -161,7 +165,6 @@ impl Followers {
                 }
             }
             Fact::LoadSettled => self.cleaner.resume(),
-            Fact::ListsReadable(readable) => self.cleaner.set_lists_readable(readable),
             Fact::RoundEnded { full, caught_up } => {
                 self.observer.set_policy_state(PolicyState {
                     digest: reconciler.policy_digest(),

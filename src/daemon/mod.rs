@@ -18,10 +18,11 @@ use crate::dataplane::{self, Kernel};
 use crate::host::{self, InstanceLock};
 use crate::observe::events::EventSink;
 use crate::observe::{self, Observer, logging};
-use crate::ruleset::Feature;
+use crate::table::Feature;
 use crate::{source, takeover};
 pub use driver::{Driver, Outcome, Support, node_addresses};
 use event_loop::Inputs;
+pub use event_loop::return_free_memory;
 
 /// Messages between a source and the sync loop.
 const QUEUE: usize = 64;

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use crate::model::ObjectId;
 use crate::netlink::nft::Nftables;
 use crate::observe::{Denials, Observer, ServiceCounts, SourceCount, Traffic};
-use crate::ruleset::{Counter, Counts, Set, SourceSet, read_counter, read_sources};
+use crate::table::{Counter, Counts, SourceSet, read_counter, read_sources};
 use crate::wire::nft::Table;
 
 const PERIOD: Duration = Duration::from_secs(5);
@@ -82,11 +82,9 @@ impl Reader {
     fn read(&mut self, table: Table) -> io::Result<()> {
         let (mut counts, mut services) = (Counts::default(), HashMap::default());
         for counter in Counter::ALL {
-            for (account, service, count) in read_counter(
-                &self
-                    .nft
-                    .dump_elements(table, Set::Counter(counter).name())?,
-            ) {
+            for (account, service, count) in
+                read_counter(&self.nft.dump_elements(table, counter.name())?)
+            {
                 counts.entry(service.clone()).or_default()[counter as usize] = Some(count);
                 services.insert(account, service);
             }
@@ -94,7 +92,7 @@ impl Reader {
         let mut sources = Vec::new();
         for set in SourceSet::all() {
             let (dump, audited) = (
-                self.nft.dump_elements(table, Set::Sources(set).name())?,
+                self.nft.dump_elements(table, &set.name())?,
                 set.counter == Counter::Audited,
             );
             sources.extend(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Kernel;
 use super::early::EarlyDrop;
-use crate::ruleset::{EarlyHook, Found, TABLES};
+use crate::table::{EarlyHook, Found, TABLES};
 use crate::wire::nft::Table;
 
 #[derive(Debug, Default)]

@@ -9,7 +9,7 @@ use super::support::{connect, with_remedy};
 use crate::netlink::nft::{CommitError, ForeignCommit, Nftables};
 use crate::observe::Observer;
 use crate::reconcile::Refusal;
-use crate::ruleset::{Counts, Found, InheritedPin, PinLookup, Set, TABLES, format1};
+use crate::table::{self, Counts, Found, InheritedPin, PINS, PinLookup, TABLES, format1};
 use crate::takeover::{self, ForeignPin};
 use crate::wire::nft::{Batch, SetDump, Table};
 
@@ -104,14 +104,33 @@ impl Kernel {
         Ok(found)
     }
 
+    /// Adds the addresses in the named lists of the tables that were found.
+    pub fn read_lists(&mut self, mut found: Found) -> Result<Found, Refusal> {
+        for (table, dump) in TABLES.into_iter().zip(&found.tables) {
+            let sets = dump.iter().flat_map(|dump| dump.sets.keys());
+            // A set that no rule uses may be unfinished, unlike its twin in the other table.
+            for set in sets.filter(|set| table::holds_list(set)) {
+                let read = self
+                    .nft
+                    .dump_elements(table, set)
+                    .map_err(refusal_to("read a list"))?;
+                let longest = found.lists.entry(set.clone()).or_default();
+                if read.elements.len() > longest.elements.len() {
+                    *longest = read;
+                }
+            }
+        }
+        Ok(found)
+    }
+
     pub fn read_pins(&self, table: Table) -> io::Result<SetDump> {
-        Nftables::dump_elements_briefly(table, Set::Pins.name())
+        Nftables::dump_elements_briefly(table, PINS)
     }
 
     fn read_tables(&mut self, found: &mut Found) -> io::Result<()> {
         found.generation = self.nft.generation()?;
         for (dump, table) in found.tables.iter_mut().zip(TABLES) {
-            *dump = self.nft.table(table, Set::is_read_back)?;
+            *dump = self.nft.table(table, table::is_read_back)?;
         }
         for table in format1::TABLES {
             found.has_format1 |= self.nft.has_table(table)?;
@@ -140,7 +159,7 @@ pub fn read_pins_in_background(
     done: impl FnOnce(io::Result<SetDump>) + Send + 'static,
 ) {
     tokio::task::spawn_blocking(move || {
-        done(Nftables::open().and_then(|mut nft| nft.dump_elements(table, Set::Pins.name())))
+        done(Nftables::open().and_then(|mut nft| nft.dump_elements(table, PINS)))
     });
 }
 

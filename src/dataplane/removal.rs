@@ -6,7 +6,7 @@ use std::io;
 use super::support::{connect, with_remedy};
 use super::{early, wait_for_grace_period};
 use crate::netlink::nft::Nftables;
-use crate::ruleset::{self, format1};
+use crate::table::{self, format1};
 use crate::wire::nft::{Batch, Table};
 
 /// At about 100 bytes for each, this many deletions fit the default socket buffer.
@@ -14,7 +14,7 @@ const DELETIONS: usize = 1024;
 
 /// Removes every table that any release has made for its rules.
 pub fn remove_all_tables() -> anyhow::Result<()> {
-    let tables = [&ruleset::TABLES[..], &format1::TABLES, &early::TABLES].concat();
+    let tables = [&table::TABLES[..], &format1::TABLES, &early::TABLES].concat();
     remove(&mut connect()?, &tables).map_err(|error| with_remedy(&error, error.raw_os_error()))
 }
 

@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 
 use crate::netlink::nft::{CommitError, Nftables};
-use crate::ruleset::{self, Feature, MissingFeatures, Options, TABLE};
+use crate::table::{self, Feature, MissingFeatures, Options, TABLE};
 use crate::wire::nft::{Batch, Table};
 
 /// Finds which optional features the kernel lacks, and checks that it would take our rules without
@@ -25,8 +25,7 @@ pub fn probe(ipv6: bool) -> anyhow::Result<MissingFeatures> {
         missing,
         ..Options::default()
     };
-    nft.check(ruleset::feature_probe(options))
-        .map_err(refused)?;
+    nft.check(table::feature_probe(options)).map_err(refused)?;
     Ok(missing)
 }
 

@@ -148,6 +148,7 @@ impl Inventory {
     pub fn links(&self) -> Vec<Link> {
         let cards = self.devices.values().filter(|device| device.on_card);
         let holding_cards: BTreeSet<_> = cards.filter_map(|card| card.controller).collect();
+        let bridges_with_guests = self.bridges_with_guests();
         let link = |(&index, device): (&u32, &Device)| {
             let mut addresses: Vec<_> = device.addresses.iter().map(|held| held.local).collect();
             addresses.dedup();
@@ -162,6 +163,7 @@ impl Inventory {
                 on_bridge: self.is_on_bridge(device),
                 local_routes: local_routes.map(|(_, range)| *range).collect(),
                 on_card,
+                has_guests: bridges_with_guests.contains(&index),
                 index,
                 name: device.name.clone()?,
                 addresses,
@@ -171,6 +173,18 @@ impl Inventory {
             })
         };
         self.devices.iter().filter_map(link).collect()
+    }
+
+    /// A bridge's only port is its way out, whatever its kind.
+    fn bridges_with_guests(&self) -> BTreeSet<u32> {
+        let mut ports_by_bridge = BTreeMap::<u32, Vec<&Device>>::new();
+        for device in self.devices.values() {
+            if let (LinkRole::BridgePort, Some(bridge)) = (device.role, device.controller) {
+                ports_by_bridge.entry(bridge).or_default().push(device);
+            }
+        }
+        ports_by_bridge.retain(|_, ports| ports.len() > 1 && ports.iter().any(|it| !it.on_card));
+        ports_by_bridge.into_keys().collect()
     }
 
     fn is_on_bridge(&self, device: &Device) -> bool {

@@ -15,11 +15,11 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use wildmatch::WildMatch;
 
-use crate::policy::{NodeRules, OutsideLink};
+use crate::plan::{HostView, LoopbackRouting, OutsideLink};
 pub use follow::{kernel_has_ipv6, watch};
 pub use lock::InstanceLock;
+pub use node_ports::IPVS_DEVICE;
 use node_ports::LINK_LOCAL;
-pub use node_ports::{IPVS_DEVICE, NodePortScope};
 pub use privileges::{spend_sys_admin, with_shipped_capabilities};
 pub use release::KernelRelease;
 pub use tuning::{ConntrackSysctls, sysctl, tune};
@@ -54,6 +54,8 @@ pub struct Link {
     pub on_bridge: bool,
     /// It is a network card, or is built on one as a bond, a VLAN or a card's bridge is.
     pub on_card: bool,
+    /// It is a bridge with a virtual port, such as a pod's, beside another port.
+    pub has_guests: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -88,10 +90,25 @@ impl Host {
             .collect()
     }
 
+    /// What the rules need to know. A pod's link coming or going leaves it equal.
+    pub fn view(&self) -> HostView {
+        let never_node_ports = self.never_node_port_addresses();
+        let mut own_addresses = self.addresses();
+        own_addresses.retain(|address| !LINK_LOCAL.contains(address));
+        let local_routes = self.links.iter().flat_map(|link| &link.local_routes);
+        HostView {
+            own_addresses,
+            local_ranges: local_routes.copied().chain([LINK_LOCAL]).collect(),
+            never_node_ports,
+            outside_links: self.outside_links(),
+            loopback_routing: LoopbackRouting::default(),
+        }
+    }
+
     /// The links by which packets from outside the cluster can arrive: network cards, what is
     /// built on them, and whatever else a default route leaves by. Pods' links, their bridge and
     /// overlay tunnels are not among them.
-    pub fn outside_links(&self) -> Vec<OutsideLink> {
+    fn outside_links(&self) -> Vec<OutsideLink> {
         let routed = self.links.iter().filter(|it| it.role == LinkRole::Ordinary);
         let outside = routed.filter(|link| link.default_route || link.on_card);
         Vec::from_iter(outside.map(|link| {
@@ -100,19 +117,9 @@ impl Host {
             OutsideLink {
                 name: link.name.clone(),
                 doubtful_networks: routes.map(|it| addresses.chain(it.clone()).collect()),
+                has_guests: link.has_guests,
             }
         }))
-    }
-
-    /// Whether a pod's address counts for nothing on the link of this name.
-    pub fn faces_outside(&self, name: &str, rules: &NodeRules) -> bool {
-        (self.outside_links().iter()).any(|link| link.name == name && rules.faces_outside(link))
-    }
-
-    /// What the kernel takes for the node's own, apart from loopback and [`Host::addresses`].
-    pub fn local_ranges(&self) -> Vec<IpNet> {
-        let routes = self.links.iter().flat_map(|link| &link.local_routes);
-        routes.copied().chain([LINK_LOCAL]).collect()
     }
 
     /// The links on which denied packets are dropped early. Never a loopback device, nor the

@@ -8,7 +8,7 @@ use nix::sched::{CloneFlags, unshare};
 use tokio::sync::watch::Receiver;
 
 use super::*;
-use crate::policy::NodeRules;
+use crate::plan::NodeRules;
 
 fn enter_new_namespace() {
     unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root");
@@ -161,7 +161,8 @@ async fn node_ports_answer_on_local_routes_and_never_on_the_ipvs_device() {
     let mut host = watch().await.unwrap();
     let rules = NodeRules::default();
     let answers = |host: &Host, address: &str| {
-        host.node_port_scope(&rules)
+        host.view()
+            .node_port_addresses(&rules)
             .contains(address.parse().unwrap())
     };
     let addresses = |list: Vec<IpAddr>| format!("{list:?}");
@@ -203,4 +204,9 @@ async fn a_pod_link_does_not_face_outside_and_a_card_and_its_bridge_do() {
     assert_eq!(outside(&host.borrow()), ["eth0", "card"]);
     ip("link add br0 type bridge\nlink set card master br0");
     until(&mut host, |host| outside(host) == ["eth0", "br0"]).await;
+
+    let has_guests = |host: &Host| host.outside_links().iter().any(|it| it.has_guests);
+    assert!(!has_guests(&host.borrow()));
+    ip("link set pod master br0");
+    until(&mut host, has_guests).await;
 }

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::model::{Family, PerFamily};
-use crate::policy::{Cluster, PodDetector};
+use crate::plan::{Cluster, NodeRules, PodDetector};
 
 /// Each warning is a sentence for the log. This does no I/O.
-pub fn node_warnings(cluster: &Cluster) -> Vec<String> {
+pub fn node_warnings(cluster: &Cluster, rules: &NodeRules) -> Vec<String> {
     let node = cluster.node();
     let settings = cluster.settings();
     let pod_range = |family| settings.cluster_cidrs[family].or(node.pod_cidrs[family]);
@@ -16,7 +16,7 @@ pub fn node_warnings(cluster: &Cluster) -> Vec<String> {
     let service_ranges = match settings.iptables_behaviour {
         // Nothing is dropped for being in one.
         true => Vec::new(),
-        false => cluster.node_rules().service_cidrs,
+        false => rules.service_cidrs.clone(),
     };
     let mut warnings = overlaps(&pod_ranges, &service_ranges, &node.addresses);
     if settings.pod_detector == PodDetector::NodeCidr && node.pod_cidrs == PerFamily::default() {

@@ -1,8 +1,17 @@
 //! Addresses and ranges, in every spelling that an API server has ever stored.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net};
+
+/// Those of RFC 1918, RFC 6598 and RFC 4193, in which clusters commonly live.
+pub const PRIVATE_NETWORKS: [IpNet; 5] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 0)), 8),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(100, 64, 0, 0)), 10),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(172, 16, 0, 0)), 12),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(192, 168, 0, 0)), 16),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfc00, 0, 0, 0, 0, 0, 0, 0)), 7),
+];
 
 /// Padding is trimmed, leading zeros are decimal, and an IPv4-mapped address is IPv4.
 pub fn parse_address(text: &str) -> Option<IpAddr> {

@@ -1,16 +1,6 @@
 //! The cluster-wide resources: named lists of ranges, and the policies that apply them.
 
-use std::sync::Arc;
-
-use compact_str::CompactString;
-
-use super::{Action, RangeList, Scope, Selector};
-
-/// The name of a SourceRangeList, which is a DNS subdomain. It covers every part of a split list.
-pub type ListName = CompactString;
-
-/// One kernel rule tests all the lists of a field or annotation, and a rule's length is limited.
-pub const MOST_LISTS_NAMED: usize = 32;
+use super::{Action, ListName, NamedLists, RangeList, Scope, Selector};
 
 /// A whole list, the head of a split one, or a part.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -22,13 +12,15 @@ pub struct SourceRangeList {
     pub parts: Vec<ListName>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceRangePolicy {
     pub namespace_selector: Selector,
     pub service_selector: Selector,
     pub deny: Option<NamedLists>,
     pub allow: Option<NamedLists>,
     pub default_allow: Option<NamedLists>,
+    /// The policy does not judge the sources in these lists.
+    pub except: Option<NamedLists>,
     pub scope: Scope,
     pub action: Action,
 }
@@ -41,16 +33,19 @@ impl SourceRangePolicy {
         "deny",
         "allow",
         "defaultAllow",
+        "except",
         "scope",
         "action",
     ];
-}
 
-/// Names that their author did not leave empty, though none of them may be valid.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct NamedLists {
-    /// Sorted, without repeats.
-    pub names: Arc<[ListName]>,
-    /// Some names were invalid or past the limit, and are left out.
-    pub incomplete: bool,
+    /// Each field that names lists, by its path.
+    pub fn named_lists(&self) -> impl Iterator<Item = (&'static str, &NamedLists)> {
+        let fields = [
+            ("spec.deny", &self.deny),
+            ("spec.allow", &self.allow),
+            ("spec.defaultAllow", &self.default_allow),
+            ("spec.except", &self.except),
+        ];
+        (fields.into_iter()).filter_map(|(path, lists)| Some((path, lists.as_ref()?)))
+    }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use compact_str::CompactString;
 use ipnet::IpNet;
 
-use super::PerFamily;
+use super::{Family, PerFamily};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Node {
@@ -18,6 +18,13 @@ pub struct Node {
     pub zone: Option<CompactString>,
     /// It is being deleted, or the cluster autoscaler has marked it for that.
     pub leaving: bool,
+}
+
+impl Node {
+    /// Its primary addresses, each as a range of one.
+    pub fn primary_networks(&self) -> impl Iterator<Item = IpNet> {
+        (Family::ALL.into_iter()).filter_map(|family| self.primary[family].map(IpNet::from))
+    }
 }
 
 /// Any Node of the cluster. It holds so little that most changes to the Node leave it equal.

@@ -1,6 +1,7 @@
 //! The objects that we read.
 
 use std::fmt;
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use ipnet::IpNet;
@@ -103,10 +104,33 @@ pub enum Object {
     Slices(Box<[EndpointSlice]>),
     Node(Box<Node>),
     ServiceCidr(Box<[IpNet]>),
-    List(Box<SourceRangeList>),
-    Policy(Box<SourceRangePolicy>),
+    List(Arc<SourceRangeList>),
+    Policy(Arc<SourceRangePolicy>),
     Namespace(Labels),
     Peer(Box<PeerNode>),
+}
+
+impl Object {
+    pub fn as_service(&self) -> Option<&Service> {
+        match self {
+            Self::Service(service) => Some(service),
+            _ => None,
+        }
+    }
+
+    pub fn as_list(&self) -> Option<&Arc<SourceRangeList>> {
+        match self {
+            Self::List(list) => Some(list),
+            _ => None,
+        }
+    }
+
+    pub fn as_peer(&self) -> Option<&PeerNode> {
+        match self {
+            Self::Peer(peer) => Some(peer),
+            _ => None,
+        }
+    }
 }
 
 /// One object as read, with all that was wrong with it.
@@ -119,25 +143,4 @@ pub struct Parsed {
     /// `None` when it is not ours to serve, or is past repair.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
-}
-
-/// A label of RFC 1123, as Kubernetes demands of a namespace's name.
-pub fn is_dns_label(text: &str) -> bool {
-    (1..=63).contains(&text.len())
-        && !text.starts_with('-')
-        && !text.ends_with('-')
-        && text
-            .bytes()
-            .all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-}
-
-/// The form of most objects' names: labels of any length, joined by dots.
-pub fn is_dns_subdomain(text: &str) -> bool {
-    let is_part = |part: &str| {
-        !part.is_empty()
-            && !part.starts_with('-')
-            && !part.ends_with('-')
-            && (part.bytes()).all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-    };
-    text.len() <= 253 && text.split('.').all(is_part)
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Lapse;
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Problem {
     pub reason: Reason,
@@ -14,6 +16,9 @@ pub struct Problem {
     /// What is wrong, and what follows from it.
     pub message: String,
     pub fix: Option<String>,
+    /// Set if the fault lifts a restriction, in a way that the object itself does not show.
+    #[serde(skip)]
+    pub lapse: Option<Lapse>,
 }
 
 /// The variant's name is the reason of an Event, and a field of JSON output.
@@ -58,6 +63,10 @@ pub enum Reason {
     BalancingDegraded,
     /// NodePorts answer nowhere, because this host's Node is missing.
     NodePortsClosed,
+    /// A policy refuses the neighbours of the nodes, among them a cloud's load balancers.
+    RefusesNodeNetwork,
+    /// The node has no room for the chain or sets that a Service needs.
+    OverNodeBudget,
     // Only `check` looks for the rest.
     OverriddenByPolicy,
     RedundantSourceRange,
@@ -87,6 +96,8 @@ impl Reason {
             | Self::MissingList
             | Self::BalancingDegraded
             | Self::NodePortsClosed
+            | Self::RefusesNodeNetwork
+            | Self::OverNodeBudget
             | Self::OverriddenByPolicy
             | Self::RedundantSourceRange
             | Self::SourceRangesBypassed
@@ -106,6 +117,7 @@ impl Problem {
             value: None,
             message: message.into(),
             fix: None,
+            lapse: None,
         }
     }
 

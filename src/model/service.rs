@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Lapse, PerFamily, Protocol, Restriction};
+use super::{Family, FrontendKind, Labels, Lapse, PerFamily, Protocol, Restriction};
 
 /// Its namespace and name are DNS labels, so they are safe in the name of a chain.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,12 +39,27 @@ pub struct Service {
 }
 
 impl Service {
-    /// It has, or will get, a frontend other than its cluster IPs.
-    pub fn is_exposed(&self) -> bool {
-        self.is_load_balancer
-            || !self.load_balancer_ips.is_empty()
-            || !self.external_ips.is_empty()
-            || self.ports.iter().any(|port| port.node_port.is_some())
+    /// The least wins a frontend or a budget. A Service that has no age comes last.
+    pub fn seniority(&self) -> Timestamp {
+        self.created.unwrap_or(Timestamp::MAX)
+    }
+
+    /// The kinds of frontend that it has in each family.
+    pub fn frontend_kinds(&self) -> impl Iterator<Item = (Family, FrontendKind)> {
+        let served = (Family::ALL.into_iter()).filter(|&it| self.cluster_ips[it].is_some());
+        served.flat_map(|family| {
+            let has = |addresses: &[IpAddr]| addresses.iter().any(|&it| Family::of(it) == family);
+            let kinds = [
+                (FrontendKind::ClusterIp, true),
+                (FrontendKind::LoadBalancerIp, has(&self.load_balancer_ips)),
+                (FrontendKind::ExternalIp, has(&self.external_ips)),
+                (
+                    FrontendKind::NodePort,
+                    self.ports.iter().any(|it| it.node_port.is_some()),
+                ),
+            ];
+            (kinds.into_iter()).filter_map(move |(kind, has_it)| has_it.then_some((family, kind)))
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::nft::TableFamily;
 use super::{Attributes, Header, Socket, Writer, address};
 use crate::model::{Family, Protocol};
+use crate::wire::Message;
 
 const GET: u16 = 1;
 const DELETE: u16 = 2;
@@ -156,6 +157,19 @@ impl Conntrack {
         selection: Selection,
         mut each: impl FnMut(Flow),
     ) -> io::Result<()> {
+        self.for_each_while(family, selection, |flow| {
+            each(flow);
+            true
+        })
+    }
+
+    /// The same, for as long as `each` wants more. After it has declined, this is of no use.
+    pub fn for_each_while(
+        &mut self,
+        family: Family,
+        selection: Selection,
+        mut each: impl FnMut(Flow) -> bool,
+    ) -> io::Result<()> {
         let narrow = |request: &mut Writer| match selection {
             Selection::All => {}
             Selection::Udp => {
@@ -179,11 +193,8 @@ impl Conntrack {
             }
         };
         let dump = header(GET, libc::NLM_F_DUMP, family);
-        self.socket.request(dump, narrow, |entry| {
-            if let Some(flow) = Flow::parse(entry.attributes) {
-                each(flow);
-            }
-        })
+        let parse = |entry: Message| Flow::parse(entry.attributes).is_none_or(&mut each);
+        self.socket.request_while(dump, narrow, parse)
     }
 
     /// False when the entry had gone already. A request without a tuple would empty the whole

@@ -4,6 +4,7 @@ pub mod conntrack;
 pub mod firewall;
 pub mod log;
 pub mod nft;
+pub mod route;
 mod socket;
 pub mod tc;
 

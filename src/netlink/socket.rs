@@ -94,6 +94,19 @@ impl Socket {
         fill: impl FnOnce(&mut Writer),
         mut each: impl FnMut(Message),
     ) -> io::Result<()> {
+        self.request_while(header, fill, |message| {
+            each(message);
+            true
+        })
+    }
+
+    /// The same, for as long as `each` wants more. After it has declined, the socket is of no use.
+    pub fn request_while(
+        &mut self,
+        header: Header,
+        fill: impl FnOnce(&mut Writer),
+        mut each: impl FnMut(Message) -> bool,
+    ) -> io::Result<()> {
         let mut request = Vec::new();
         header.write(&mut request, fill);
         self.send(&request)?;
@@ -101,7 +114,8 @@ impl Socket {
             for message in self.receive()? {
                 match message.outcome() {
                     Some(outcome) => return outcome,
-                    None => each(message),
+                    None if each(message) => {}
+                    None => return Ok(()),
                 }
             }
         }

@@ -6,8 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Family, ObjectId, PerFamily};
-use crate::policy::Lapse;
+use crate::model::{Family, Lapse, ObjectId, PerFamily};
 use crate::reconcile::RepairCause;
 
 /// One round of the sync loop that reached the kernel's acknowledgement, or had nothing to send.

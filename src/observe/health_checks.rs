@@ -14,7 +14,6 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::http::{self, Pool, Request, Response};
-use super::servers::BIND_RETRY;
 use super::{HealthCheck, Observer, lock};
 use crate::model::{Family, ObjectId, PerFamily};
 
@@ -126,7 +125,7 @@ impl Listeners {
             one_socket_per_port: false,
         };
         let checks = &observer.health_checks;
-        let mut retry = tokio::time::interval(BIND_RETRY);
+        let mut retry = tokio::time::interval(http::BIND_RETRY);
         retry.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let ports = tokio::select! {

@@ -40,6 +40,8 @@ impl Request {
     }
 }
 
+/// How long to wait before asking again for a port that is taken.
+pub const BIND_RETRY: Duration = Duration::from_secs(5);
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_REQUEST: usize = 32 << 10;

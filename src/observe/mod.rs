@@ -27,8 +27,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::mpsc;
 
-use crate::model::{Family, Kind, Node, ObjectId, PerFamily};
-use crate::policy::FrontendKey;
+use crate::model::{Family, FrontendKey, Kind, Node, ObjectId, PerFamily, Ranges};
 pub use crate::reconcile::RepairCause;
 use denial_log::DenialLog;
 pub use facts::{
@@ -191,6 +190,11 @@ impl Observer {
     /// Where health-check ports listen; `None` is every address of the family.
     pub fn set_node_port_addresses(&self, addresses: PerFamily<Option<Vec<IpAddr>>>) {
         self.health_checks.set_addresses(&addresses);
+    }
+
+    /// Every address that answers on NodePorts.
+    pub fn set_node_port_destinations(&self, addresses: Ranges) {
+        self.denial_log.set_node_port_addresses(addresses);
     }
 
     pub fn set_interfaces(&self, interfaces: Vec<InterfaceState>) {

@@ -1,6 +1,4 @@
 //! The body of `/status`, which is also what `status -o json` prints.
-//!
-//! A command may ask a daemon of an earlier release, so every field added since has a default.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -11,8 +9,8 @@ use super::health::LastSync;
 use super::readings::Snapshot;
 use super::status::ServiceStatus;
 use super::{EarlyDropKind, Observer, ServiceCounts, SourceReport, TablesState, Traffic, lock};
+use crate::firewall::{ListSummary, PolicySummary, SourceRangeMode};
 use crate::model::{Problem, Protocol};
-use crate::policy::{ListSummary, PolicySummary, SourceRangeMode};
 
 /// The parameters of `/status`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -53,20 +51,15 @@ pub struct Report<Services = Vec<ServiceReport>> {
     pub tables: Option<TablesState>,
     /// Eight hexadecimal digits, equal on nodes that hold the same lists and policies.
     pub policy_digest: Option<String>,
-    #[serde(default)]
     pub policies_kept_unread: bool,
     pub totals: Option<ReportTotals>,
     pub interfaces: Vec<InterfaceReport>,
     /// Whether BPF drops more than SYNs. `None` until it is loaded.
     pub early_drop_asks_conntrack: Option<bool>,
-    #[serde(default)]
     pub missing_kernel_features: Vec<String>,
-    #[serde(default)]
     pub lists: Vec<ListSummary>,
-    #[serde(default)]
     pub policies: Vec<PolicySummary>,
     /// Those of the node as a whole.
-    #[serde(default)]
     pub problems: Vec<Problem>,
     pub services: Services,
 }
@@ -87,21 +80,9 @@ pub struct InterfaceReport {
     pub name: String,
     /// Denied packets are dropped as they arrive, by any means.
     pub hooked: bool,
-    early_drop: Option<String>,
+    pub early_drop: String,
     pub offload: String,
     pub offload_rules: usize,
-}
-
-impl InterfaceReport {
-    pub fn early_drop(&self) -> &str {
-        // An earlier release had only the one kind.
-        let earlier = if self.hooked {
-            EarlyDropKind::Nftables
-        } else {
-            EarlyDropKind::None
-        };
-        self.early_drop.as_deref().unwrap_or(earlier.name())
-    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -163,7 +144,7 @@ impl<Services> Report<Services> {
         let interfaces = interfaces.iter().map(|state| InterfaceReport {
             name: state.name.clone(),
             hooked: state.early_drop != EarlyDropKind::None,
-            early_drop: Some(state.early_drop.name().into()),
+            early_drop: state.early_drop.name().into(),
             offload: state.offload.name().into(),
             offload_rules: state.offload.rules(),
         });

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::events::EventSink;
 use super::{HealthCheck, Observer, RangeState, ServiceState, SyncReport, Totals, lock};
 use crate::model::{EndpointSlice, Family, Kind, Object, ObjectId, PerFamily, Problem, Reason};
-use crate::policy::{Cluster, Plan};
+use crate::plan::{Cluster, Plan};
 
 /// How many of an object's new problems get a line each. One list can have thousands.
 const MOST_LINES: usize = 20;
@@ -160,7 +160,7 @@ impl Reporter {
             return;
         }
         let state = ServiceState {
-            ranges: cluster.restricted(service).map(|it| RangeState {
+            ranges: cluster.firewall().restricted(service).map(|it| RangeState {
                 invalid_entries: it.invalid_entries,
                 closed: it.closed,
             }),

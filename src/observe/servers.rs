@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -14,8 +13,6 @@ use super::health_checks::Listeners;
 use super::http::{self, Pool};
 use super::routes::{Port, Routes};
 use super::view::Question;
-
-pub const BIND_RETRY: Duration = Duration::from_secs(5);
 
 /// Descriptors that the servers leave to the rest of the daemon.
 const RESERVED_DESCRIPTORS: usize = 160;
@@ -123,7 +120,7 @@ async fn listen(address: SocketAddr, mut bound: Option<std::net::TcpListener>) -
         if let Some(Ok(listener)) = bound.map(TcpListener::from_std) {
             return listener;
         }
-        tokio::time::sleep(BIND_RETRY).await;
+        tokio::time::sleep(http::BIND_RETRY).await;
         bound = http::bind(address).ok();
     }
 }

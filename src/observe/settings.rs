@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::policy::SourceRangeMode;
+use crate::firewall::SourceRangeMode;
 
 #[derive(Debug, Clone)]
 pub struct Settings {

@@ -7,8 +7,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::LazyList;
-use crate::model::{Backend, Family, ObjectId, Problem, Protocol};
-use crate::policy::{AddressSet, AppliedRule, Check, Cluster, Frontend, FrontendKind, Guard, Plan};
+use crate::firewall::{AppliedRule, Guard, Role};
+use crate::model::{
+    Action, AddressSet, Backend, Family, FrontendKind, ObjectId, Problem, Protocol,
+};
+use crate::plan::{Cluster, Frontend, Plan};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -51,7 +54,6 @@ pub struct FrontendStatus {
 impl ServiceStatus {
     pub fn new(cluster: &Cluster, service: &ObjectId, plan: impl Into<Arc<Plan>>) -> Self {
         let plan: Arc<Plan> = plan.into();
-        let ranges = |check| admitted(&plan, check);
         let slice_problems = cluster.slice_objects(service).flat_map(|(slice, stored)| {
             stored.problems.iter().cloned().map(move |mut problem| {
                 problem.message = format!("in {slice}: {}", problem.message);
@@ -59,26 +61,19 @@ impl ServiceStatus {
             })
         });
         // A Service's own ranges always cover its load balancer, whatever their scope.
-        let closed = Guard::closed();
-        let guard = (plan.sources.as_ref())
-            .and_then(|sources| sources.guard(FrontendKind::LoadBalancerIp))
-            .map(|guard| if plan.closed { &closed } else { &**guard });
+        let guard = (plan.sources.as_ref()).and_then(|it| it.guard(FrontendKind::LoadBalancerIp));
         Self {
             namespace: service.namespace.to_string(),
             name: service.name.to_string(),
-            admitted_ranges: guard.and_then(|guard| ranges(&guard.enforced)),
-            audited_ranges: guard.and_then(|guard| ranges(&guard.audited)),
-            allowed_ranges: LazyList::new(plan.sources.clone(), |sources| {
-                Box::new(sources.iter().flat_map(|it| it.allowed()).flatten())
-            }),
-            denied_ranges: LazyList::new(plan.sources.clone(), |sources| {
-                Box::new(sources.iter().flat_map(|it| it.denied()))
-            }),
+            admitted_ranges: guard.and_then(|guard| admitted(&plan, guard, Action::Enforce)),
+            audited_ranges: guard.and_then(|guard| admitted(&plan, guard, Action::Audit)),
+            allowed_ranges: written(guard, Role::Allow),
+            denied_ranges: written(guard, Role::Deny),
             rules: plan
                 .sources
-                .iter()
-                .flat_map(|it| it.rules.iter().cloned())
-                .collect(),
+                .as_ref()
+                .map(|it| it.rules())
+                .unwrap_or_default(),
             problems: Vec::from_iter(plan.problems.iter().cloned().chain(slice_problems)),
             frontends: LazyList::new(plan, |plan| {
                 Box::new(plan.frontends.iter().map(FrontendStatus::new))
@@ -117,17 +112,25 @@ impl FrontendStatus {
 }
 
 /// `None` if the Service's own ranges admit everyone, in every family that it serves.
-fn admitted(plan: &Plan, check: &Check) -> Option<LazyList<IpNet>> {
+fn admitted(plan: &Plan, guard: &Guard, action: Action) -> Option<LazyList<IpNet>> {
     let served = (Family::ALL.into_iter()).filter(|&family| plan.local_ready[family].is_some());
     served
         .clone()
-        .find(|&family| check.admitted[family].is_some())?;
-    let sets = served.map(|family| {
-        (check.admitted[family].clone()).unwrap_or_else(|| AddressSet::full(family).into())
+        .find_map(|family| guard.admitted_by_ranges(action, family))?;
+    let sets = served.map(|family| match guard.admitted_by_ranges(action, family) {
+        Some(admitted) => admitted.clone(),
+        None => AddressSet::full(family).into(),
     });
     Some(LazyList::new(Vec::from_iter(sets), |sets| {
         Box::new(sets.iter().flat_map(|set| set.prefixes()))
     }))
+}
+
+fn written(guard: Option<&Arc<Guard>>, role: Role) -> LazyList<IpNet> {
+    let lists = guard.map(|guard| guard.written_lists(role));
+    LazyList::new(lists.unwrap_or_default(), |lists| {
+        Box::new(lists.iter().flat_map(|list| list.ranges()))
+    })
 }
 
 fn addresses(backends: &Arc<[Backend]>) -> LazyList<SocketAddr> {

@@ -1,14 +1,12 @@
 //! How a request reads the sync loop's state, without sharing it between threads.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
 use crate::model::ObjectId;
-use crate::policy::{Cluster, Plan};
+use crate::plan::{Cluster, NodeView, Plan};
 
 const DEADLINE: Duration = Duration::from_secs(20);
 
@@ -19,10 +17,7 @@ pub trait View {
     fn acknowledged(&self, id: &ObjectId) -> Option<Arc<Plan>>;
     /// Whether the Service has changed in a way that the kernel does not have yet.
     fn is_pending(&self, id: &ObjectId) -> bool;
-    /// The addresses of this node.
-    fn own_addresses(&self) -> BTreeSet<IpAddr>;
-    /// Whether a pod's address counts for nothing on this link.
-    fn faces_outside(&self, link: &str) -> bool;
+    fn node(&self) -> Arc<NodeView>;
 }
 
 /// The sync loop runs it between commits, so it must be short.

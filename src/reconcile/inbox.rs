@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::model::{Change, Kind, Object, ObjectId};
-use crate::policy::Cluster;
+use crate::plan::Cluster;
 
 /// A change that claims or gives up fewer frontends than this is taken in at once.
 /// In the simulation that is a Service with two ports.
@@ -107,8 +107,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::policy::Settings;
-    use crate::policy::fixtures::{apply, id, service, slice};
+    use crate::plan::Settings;
+    use crate::plan::fixtures::{apply, id, service, slice};
 
     #[test]
     fn a_large_service_waits_with_its_slices_and_a_small_one_does_not() {

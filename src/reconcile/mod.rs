@@ -5,17 +5,16 @@
 //! take all that [`Reconciler::poll_command`] and [`Reconciler::poll_fact`] give.
 
 mod inbox;
+mod list_moves;
 mod outcomes;
 mod protocol;
 mod quarantine;
 mod queue;
 mod repair;
 mod round;
-#[cfg(test)]
-mod simulation;
 mod writer;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,11 +22,12 @@ use foldhash::{HashMap, HashSet};
 
 pub use protocol::{Command, Fact, PinPurpose, Refusal, RepairCause, Transition};
 
-use crate::model::{Backoff, Change, Kind, ObjectId};
-use crate::policy::{Cluster, ListName, NodeRules, Plan, Ranges, Settings};
-use crate::ruleset::{Epoch, HostView, Options};
+use crate::model::{Backoff, Change, Kind, ListName, ObjectId};
+use crate::plan::{Cluster, HostView, NodeView, Plan, Settings, Touched};
+use crate::table::{Epoch, Options};
 use crate::wire::nft::{Batch, Table};
 use inbox::Inbox;
+use list_moves::ListMoves;
 use quarantine::{Bisection, Quarantine};
 use queue::Urgency;
 use repair::Repairs;
@@ -57,6 +57,8 @@ struct Known {
     settling: Option<Epoch>,
     /// Rewritten pins, of which each round writes one batch.
     pins: Vec<Batch>,
+    /// Since when some changed timeouts have waited for a reading of the pins.
+    retimed_at: Option<Instant>,
 }
 
 /// After the table is read, everything is compared with it once.
@@ -66,6 +68,7 @@ enum Load {
     /// With the Services that are still to come.
     Services(HashSet<Arc<ObjectId>>),
     Leftovers,
+    /// Until each list is as new as it was when the table was read.
     Lists,
     Done,
 }
@@ -75,16 +78,17 @@ enum Load {
 struct News {
     any: bool,
     node: bool,
+    /// The digest of the lists and policies may differ.
+    firewall: bool,
     lists: BTreeSet<ListName>,
 }
 
 /// What the ruleset has been told, and the kernel has not acknowledged yet.
 #[derive(Debug, Default)]
 struct Unacknowledged {
-    node: Option<NodeRules>,
-    /// Whether lists and policies can be read.
-    readability: Option<bool>,
-    lists: BTreeSet<ListName>,
+    node: Option<Arc<NodeView>>,
+    /// For each list, the first transaction that came after its oldest such edit.
+    lists: BTreeMap<ListName, Epoch>,
 }
 
 /// The facts that wait for a grace period to end.
@@ -99,7 +103,7 @@ pub struct Reconciler {
     options: Options,
     cluster: Cluster,
     host: HostView,
-    lists: HashMap<ListName, Ranges>,
+    list_moves: ListMoves,
     inbox: Inbox,
     news: News,
     unacknowledged: Unacknowledged,
@@ -109,6 +113,9 @@ pub struct Reconciler {
     /// The digest of the lists and policies that the kernel last held in full.
     policy_digest: u32,
     has_caught_up: bool,
+    /// As the latest [`Fact::RoundEnded`] had it.
+    is_reported_caught_up: bool,
+    is_reading_pins: bool,
     grace: Grace,
 
     repairs: Repairs,
@@ -120,6 +127,9 @@ pub struct Reconciler {
 
     commands: VecDeque<Command>,
     facts: VecDeque<Fact>,
+    /// What has passed `list_moves`, for the simulation to judge packets by.
+    #[cfg(test)]
+    pub passed: Vec<Change>,
 }
 
 impl Reconciler {
@@ -129,7 +139,7 @@ impl Reconciler {
             options,
             cluster: Cluster::new(settings, options.ipv6),
             host,
-            lists: HashMap::default(),
+            list_moves: ListMoves::default(),
             inbox: Inbox::default(),
             news: News::default(),
             unacknowledged: Unacknowledged::default(),
@@ -137,6 +147,8 @@ impl Reconciler {
             acknowledged: HashMap::default(),
             policy_digest: 0,
             has_caught_up: false,
+            is_reported_caught_up: false,
+            is_reading_pins: false,
             grace: Grace::default(),
             repairs: Repairs::default(),
             quarantine: Quarantine::default(),
@@ -145,10 +157,24 @@ impl Reconciler {
             rng: fastrand::Rng::with_seed(seed),
             commands: VecDeque::new(),
             facts: VecDeque::new(),
+            #[cfg(test)]
+            passed: Vec::new(),
         }
     }
 
-    pub fn handle_change(&mut self, change: Change) {
+    pub fn handle_change(&mut self, change: Change, now: Instant) {
+        if matches!(self.kernel, Kernel::Untouched) {
+            return self.pass_on(change);
+        }
+        for change in self.list_moves.offer(change, self.cluster.objects(), now) {
+            self.pass_on(change);
+        }
+        self.news.any |= self.is_reported_caught_up && !self.list_moves.is_empty();
+    }
+
+    fn pass_on(&mut self, change: Change) {
+        #[cfg(test)]
+        self.passed.push(change.clone());
         if !self.is_loaded() && self.inbox.is_empty() {
             return self.take_in(change);
         }
@@ -161,7 +187,19 @@ impl Reconciler {
         if change == Change::Synced && matches!(self.kernel, Kernel::Untouched) {
             self.read();
         }
-        let touched = self.cluster.apply([change]);
+        let mut touched = Touched::default();
+        self.cluster.take_in(change, &mut touched);
+        self.follow(touched);
+    }
+
+    /// Must come between taking changes in and planning any Service.
+    fn revise(&mut self) {
+        let mut touched = Touched::default();
+        self.cluster.revise(&mut touched);
+        self.follow(touched);
+    }
+
+    fn follow(&mut self, touched: Touched) {
         let is_endpoints = |kind: Kind| matches!(kind, Kind::EndpointSlice | Kind::Endpoints);
         let only_endpoints =
             !touched.objects.is_empty() && touched.objects.iter().all(|it| is_endpoints(it.0));
@@ -172,17 +210,21 @@ impl Reconciler {
                 self.replan(service);
             }
         }
-        self.news.any |= !touched.objects.is_empty() || self.can_release_kept_policies();
+        self.news.any |= !touched.objects.is_empty() || self.cluster.needs_revision();
+        self.news.firewall |= !touched.lists.is_empty();
         self.news.lists.extend(touched.lists);
         for (kind, id) in touched.objects {
             self.news.node |= matches!(kind, Kind::Node | Kind::PeerNode | Kind::ServiceCidr);
+            self.news.firewall |= kind == Kind::SourceRangePolicy;
             self.facts.push_back(Fact::ObjectChanged(kind, id));
         }
     }
 
     pub fn handle_host(&mut self, host: HostView) {
         if self.host != host {
-            (self.host, self.news.node, self.news.any) = (host, true, true);
+            self.host = host;
+            self.news.node = true;
+            self.news.any = true;
         }
     }
 
@@ -249,18 +291,23 @@ impl Reconciler {
         self.is_loaded()
             && !self.news.any
             && self.inbox.is_empty()
+            && self.list_moves.is_empty()
+            && self.unacknowledged.lists.is_empty()
             && self.known().is_some_and(is_written)
     }
 
     /// Nothing is left to do, not even deleting what is no longer used.
     pub fn is_idle(&self) -> bool {
-        let is_tidy = |known: &Known| !known.writer.ruleset.has_garbage() && known.pins.is_empty();
+        let is_tidy = |known: &Known| {
+            let ruleset = &known.writer.ruleset;
+            !ruleset.has_garbage() && !ruleset.has_stale_lists() && known.pins.is_empty()
+        };
         self.is_caught_up() && self.grace.running.is_none() && self.known().is_some_and(is_tidy)
     }
 
     /// How many objects are left out through a fault, their own or the kernel's.
     pub fn skipped(&self) -> usize {
-        self.cluster.skipped() + self.quarantine.count()
+        self.cluster.objects().skipped() + self.quarantine.count()
     }
 
     pub fn policy_digest(&self) -> u32 {
@@ -268,8 +315,7 @@ impl Reconciler {
     }
 
     pub fn keeps_policies(&self) -> bool {
-        self.known()
-            .is_some_and(|known| known.writer.ruleset.keeps_policies())
+        (self.cluster.firewall()).keeps_anything(self.cluster.objects())
     }
 
     fn known(&self) -> Option<&Known> {
@@ -277,12 +323,6 @@ impl Reconciler {
             Kernel::Known(known) => Some(known),
             _ => None,
         }
-    }
-
-    fn can_release_kept_policies(&self) -> bool {
-        self.known()
-            .is_some_and(|it| it.writer.ruleset.awaits_policies())
-            && !self.cluster.policies_unreadable()
     }
 
     /// Until the structure is in, nothing is marked, since every Service will be then.
@@ -318,7 +358,8 @@ impl Reconciler {
 
     fn read(&mut self) {
         self.kernel = Kernel::Reading;
-        self.commands.push_back(Command::Read);
+        let with_lists = self.cluster.wants_kept_restrictions();
+        self.commands.push_back(Command::Read { with_lists });
     }
 
     /// A grace period settles only what was committed before it began.

@@ -7,12 +7,12 @@ use super::quarantine::{Bisection, Search};
 use super::queue::Task;
 use super::writer::Writer;
 use super::{Command, Fact, Kernel, Known, Load, PinPurpose, Reconciler, Refusal};
-use crate::ruleset::{self, Choice, Found, Ruleset, format1};
+use crate::table::{self, Choice, Found, Retiming, Ruleset, format1};
 use crate::wire::nft::{SetDump, Table};
 
 /// From this many failures in a row on, a transient error is no longer taken for one, and a table
 /// that cannot be written to is given up for the other.
-const PATIENCE: u32 = 3;
+const FAILURES_BEFORE_GIVING_UP: u32 = 3;
 
 impl Reconciler {
     pub fn handle_found(&mut self, found: Result<Found, Refusal>, now: Instant) {
@@ -20,7 +20,12 @@ impl Reconciler {
             Ok(found) => found,
             Err(refusal) => return self.fail(refusal, now),
         };
-        let (table, predecessor) = match ruleset::choose_table(&found, self.options, self.shunned) {
+        if self.cluster.wants_kept_restrictions() {
+            // The labels of the kept lists are matched with the names of those that were read.
+            self.revise();
+            self.cluster.keep(found.kept_restrictions(self.options));
+        }
+        let (table, predecessor) = match table::choose_table(&found, self.options, self.shunned) {
             Choice::Use { table, predecessor } => (table, predecessor),
             Choice::RemoveFirst(table) => {
                 return self.commands.push_back(Command::Remove(vec![table]));
@@ -29,9 +34,7 @@ impl Reconciler {
         self.repairs.handle_read(found.generation, now);
         let format1 = format1::TABLES.into_iter().filter(|_| found.has_format1);
         let predecessors = predecessor.into_iter().chain(format1).collect();
-        let readable = !self.cluster.policies_unreadable();
-        self.unacknowledged.readability = Some(readable);
-        let ruleset = Ruleset::adopt(self.options, table, found, readable);
+        let ruleset = Ruleset::adopt(self.options, table, found);
         self.kernel = Kernel::Known(Box::new(Known {
             writer: Writer::new(ruleset),
             load: Load::Structure,
@@ -39,26 +42,32 @@ impl Reconciler {
             in_flight: None,
             settling: None,
             pins: Vec::new(),
+            retimed_at: None,
         }));
-        (self.news.any, self.news.node) = (true, true);
-        self.news.lists.extend(self.lists.keys().cloned());
+        self.news.any = true;
+        self.news.node = true;
+        let unacknowledged = std::mem::take(&mut self.unacknowledged.lists).into_keys();
+        let lists = self.cluster.lists().iter().map(|(name, _)| name.clone());
+        self.news.lists.extend(lists.chain(unacknowledged));
     }
 
     pub fn handle_committed(&mut self, outcome: Result<(), Refusal>, now: Instant) {
         let Kernel::Known(known) = &mut self.kernel else {
             return;
         };
-        let (table, transaction) = (
-            known.writer.ruleset.table(),
-            known.in_flight.take().unwrap_or_default(),
-        );
+        let table = known.writer.ruleset.table();
+        let transaction = known.in_flight.take().unwrap_or_default();
         let Err(refusal) = outcome else {
             return self.acknowledge(transaction, now);
         };
         self.facts.push_back(Fact::Failed(refusal.clone()));
         // A first failure may only mean that the table had changed under us.
-        let patience = if refusal.is_transient() { PATIENCE } else { 2 };
-        if refusal.is_about_the_table() || self.repairs.failures() + 1 < patience {
+        let failures_before_bisecting = if refusal.is_transient() {
+            FAILURES_BEFORE_GIVING_UP
+        } else {
+            2
+        };
+        if refusal.is_about_the_table() || self.repairs.failures() + 1 < failures_before_bisecting {
             return self.recover(table, &refusal, None, now);
         }
         self.search(Bisection::new(table, transaction.parts, refusal), now);
@@ -88,21 +97,24 @@ impl Reconciler {
 
     /// `took` is how long after the command the reading ended.
     pub fn handle_pins(&mut self, purpose: PinPurpose, pins: &SetDump, took: Duration) {
+        if let PinPurpose::Retime { .. } = purpose {
+            self.is_reading_pins = false;
+        }
         let Kernel::Known(known) = &mut self.kernel else {
             return;
         };
         let table = known.writer.ruleset.table();
         match purpose {
             PinPurpose::Inherit => self.commands.extend(
-                ruleset::copy_pins(table, pins)
+                table::copy_pins(table, pins)
                     .into_iter()
                     .map(Command::WritePins),
             ),
-            PinPurpose::Retime(retimings) => known.pins.extend(
-                retimings
-                    .into_iter()
-                    .flat_map(|it| it.rewrite(table, pins, took)),
-            ),
+            PinPurpose::Retime { retimings, waited } => {
+                let rewrite = |it: Retiming| it.rewrite(table, pins, waited + took);
+                known.pins.extend(retimings.into_iter().flat_map(rewrite));
+                self.news.any |= known.writer.ruleset.has_retimings();
+            }
         }
     }
 
@@ -139,7 +151,10 @@ impl Reconciler {
             }
             _ => false,
         };
-        if !remedied && !refusal.is_transient() && self.repairs.failures() + 1 >= PATIENCE {
+        if !remedied
+            && !refusal.is_transient()
+            && self.repairs.failures() + 1 >= FAILURES_BEFORE_GIVING_UP
+        {
             self.shunned = Some(table);
             self.facts.push_back(Fact::Shunned(table));
         }

@@ -1,17 +1,22 @@
 //! What goes into the reconciler and what comes out, apart from changes to objects.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::model::{Kind, ObjectId};
-use crate::policy::{Frontend, FrontendKey, Guard, ListName, NodeRules, Plan, Ranges};
-use crate::ruleset::Retiming;
+use crate::firewall::ListState;
+use crate::model::{FrontendKey, Kind, ListName, ObjectId};
+use crate::plan::{Frontend, NodeView, Plan};
+use crate::table::Retiming;
 use crate::wire::nft::{Batch, Table};
 
 /// To be carried out in order. Each names the `Reconciler` method that takes its outcome.
 #[derive(Debug)]
 pub enum Command {
     /// Read back what the kernel holds, for `handle_found`.
-    Read,
+    Read {
+        /// The addresses in named lists too, which takes long.
+        with_lists: bool,
+    },
     /// For `handle_committed`.
     Commit(Batch),
     /// Have the kernel validate a transaction and discard it, for `handle_checked`.
@@ -24,18 +29,23 @@ pub enum Command {
     Remove(Vec<Table>),
     /// Call `handle_grace_period_over` once every packet that is in a hook now has left it.
     StartGracePeriod,
-    /// The early drop hears of a change before nftables does, so it never drops what that admits.
-    SetGuards(Arc<ObjectId>, Vec<(FrontendKey, Arc<Guard>)>),
-    SetList(ListName, Option<Ranges>),
-    SetNode(NodeRules),
+    /// The early drop and the conntrack cleaner hear of a change before nftables does, so they never
+    /// drop or cut what that admits.
+    SetPlan(Arc<ObjectId>, Arc<Plan>),
+    SetList(ListName, ListState),
+    SetNode(Arc<NodeView>),
 }
 
 #[derive(Debug, Clone)]
 pub enum PinPurpose {
     /// They are a predecessor's, and must be handled before the next round.
     Inherit,
-    /// These may be read in the background.
-    Retime(Vec<Retiming>),
+    /// These may be read in the background. No other such reading is asked for meanwhile.
+    Retime {
+        retimings: Vec<Retiming>,
+        /// How long before the command the first of them took effect.
+        waited: Duration,
+    },
 }
 
 /// What has happened, for those who report it or act on it afterwards.
@@ -46,10 +56,10 @@ pub enum Fact {
     Acknowledged(Transition),
     /// A grace period later, no packet is still being handled by the old one.
     Settled(Transition),
-    ListSettled(ListName, Option<Ranges>),
-    /// Every list has been told of, or else none can be read.
-    ListsReadable(bool),
-    NodeAcknowledged(NodeRules),
+    /// No packet is still being judged by the list as it was before some edit. It comes with the
+    /// version in force, unless a newer one was being written.
+    ListSettled(ListName, Option<ListState>),
+    NodeAcknowledged(Arc<NodeView>),
     /// Frontends that were found in the kernel, and that no Service has.
     LeftoversRemoved(Vec<FrontendKey>),
     /// Every Service has been written since the table was last read.

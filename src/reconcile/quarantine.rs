@@ -8,26 +8,45 @@ use foldhash::HashMap;
 use super::Refusal;
 use super::queue::Task;
 use crate::model::{Backoff, ObjectId, Problem, Reason};
-use crate::policy::Plan;
-use crate::ruleset::harmless_edit;
+use crate::plan::Plan;
+use crate::table::harmless_edit;
 use crate::wire::nft::{Batch, Table};
 
 /// More Services than this that fail for want of memory say more about the node than about them.
 const MOST_TRANSIENT: usize = 4;
 
 #[derive(Debug)]
-struct Inmate {
+struct Quarantined {
+    state: State,
     problem: Problem,
-    transient: bool,
-    /// Not even its closed plan is accepted.
-    omitted: bool,
-    /// `None` while it is being tried again.
-    retry_at: Option<Instant>,
+    is_transient: bool,
     backoff: Backoff,
 }
 
+#[derive(Debug, Clone, Copy)]
+enum State {
+    /// It keeps its frontends, and takes no connections.
+    Closed {
+        retry_at: Instant,
+    },
+    /// Not even its closed plan is accepted.
+    Omitted {
+        retry_at: Instant,
+    },
+    Retrying,
+}
+
+impl State {
+    fn retry_at(self) -> Option<Instant> {
+        match self {
+            Self::Closed { retry_at } | Self::Omitted { retry_at } => Some(retry_at),
+            Self::Retrying => None,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
-pub struct Quarantine(HashMap<Arc<ObjectId>, Inmate>);
+pub struct Quarantine(HashMap<Arc<ObjectId>, Quarantined>);
 
 impl Quarantine {
     pub fn count(&self) -> usize {
@@ -40,18 +59,20 @@ impl Quarantine {
 
     /// Cuts a plan down to as much as the kernel will take, and says whether it did.
     pub fn restrict(&self, service: &ObjectId, plan: &mut Plan) -> bool {
-        let Some(inmate) = self.0.get(service).filter(|it| it.retry_at.is_some()) else {
+        let Some(quarantined) = self.0.get(service) else {
             return false;
         };
-        plan.close();
-        if inmate.omitted {
-            plan.frontends.clear();
+        match quarantined.state {
+            State::Retrying => return false,
+            State::Closed { .. } => {}
+            State::Omitted { .. } => plan.frontends.clear(),
         }
-        plan.problems.push(inmate.problem.clone());
+        plan.close();
+        plan.problems.push(quarantined.problem.clone());
         true
     }
 
-    /// False if the Service is not taken to be at fault.
+    /// False if the Service is not taken to be at fault, or if nothing is left to cut from it.
     pub fn admit(
         &mut self,
         service: &Arc<ObjectId>,
@@ -59,47 +80,44 @@ impl Quarantine {
         now: Instant,
         rng: &mut fastrand::Rng,
     ) -> bool {
-        let transient = refusal.is_transient();
-        let others = self
-            .0
-            .iter()
-            .filter(|(id, it)| it.transient && *id != service);
-        if transient && others.count() >= MOST_TRANSIENT {
+        let is_transient = refusal.is_transient();
+        let others = (self.0.iter()).filter(|(id, it)| it.is_transient && *id != service);
+        if is_transient && others.count() >= MOST_TRANSIENT {
             return false;
         }
-        let earlier = self.0.remove(service);
-        let was_closed = earlier.as_ref().is_some_and(|it| it.retry_at.is_some());
-        let is_remedy = earlier.as_ref().is_none_or(|it| !it.omitted);
-        let mut backoff = earlier.map(|it| it.backoff).unwrap_or_default();
+        let (earlier, mut backoff) = match self.0.remove(service) {
+            Some(quarantined) => (quarantined.state, quarantined.backoff),
+            None => (State::Retrying, Backoff::default()),
+        };
+        let retry_at = now + backoff.advance(rng);
         // Without the operation, whose size and set names differ from node to node.
         let cause = std::io::Error::from_raw_os_error(refusal.errno);
         let message = format!("the kernel refused its rules, so it takes no connections: {cause}");
-        let inmate = Inmate {
+        let quarantined = Quarantined {
+            state: match earlier {
+                State::Retrying => State::Closed { retry_at },
+                State::Closed { .. } | State::Omitted { .. } => State::Omitted { retry_at },
+            },
             problem: Problem::new(Reason::RefusedByKernel, "", message),
-            transient,
-            omitted: was_closed,
-            retry_at: Some(now + backoff.advance(rng)),
+            is_transient,
             backoff,
         };
-        self.0.insert(service.clone(), inmate);
-        is_remedy
+        self.0.insert(service.clone(), quarantined);
+        !matches!(earlier, State::Omitted { .. })
     }
 
     pub fn retry(&mut self, service: &ObjectId) {
-        if let Some(inmate) = self.0.get_mut(service) {
-            (inmate.retry_at, inmate.omitted) = (None, false);
+        if let Some(quarantined) = self.0.get_mut(service) {
+            quarantined.state = State::Retrying;
         }
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
-        self.0.values().filter_map(|inmate| inmate.retry_at).min()
+        self.0.values().filter_map(|it| it.state.retry_at()).min()
     }
 
     pub fn due(&self, now: Instant) -> Vec<Arc<ObjectId>> {
-        let due = self
-            .0
-            .iter()
-            .filter(|(_, it)| it.retry_at.is_some_and(|at| at <= now));
+        let due = (self.0.iter()).filter(|(_, it)| it.state.retry_at().is_some_and(|at| at <= now));
         due.map(|(service, _)| service.clone()).collect()
     }
 

@@ -8,8 +8,8 @@ use super::queue::{Task, Urgency};
 use super::writer::{Context, Transaction, Work};
 use super::{Command, Fact, Kernel, Load, PinPurpose, Reconciler, Transition};
 use crate::model::ObjectId;
-use crate::policy::{Frontend, Plan};
-use crate::ruleset::{NodeView, Ruleset, TABLES};
+use crate::plan::{Frontend, NodeView, Plan};
+use crate::table::{Epoch, FIRST_EPOCH, Ruleset, TABLES};
 use crate::wire::nft::Batch;
 
 impl Reconciler {
@@ -30,15 +30,19 @@ impl Reconciler {
             Kernel::Known(known) => {
                 let is_paused =
                     known.writer.ruleset.has_stale_lists() && !known.writer.awaits_grace_period();
-                let lists = self
-                    .lists_paused
-                    .as_ref()
-                    .filter(|_| is_paused)
-                    .map(|it| it.0);
-                [self.repairs.due(), self.quarantine.next_retry(), lists]
-                    .into_iter()
-                    .flatten()
-                    .min()
+                let lists = match &self.lists_paused {
+                    Some((until, _)) if is_paused => Some(*until),
+                    _ => None,
+                };
+                [
+                    self.repairs.due(),
+                    self.quarantine.next_retry(),
+                    lists,
+                    self.list_moves.deadline(now),
+                ]
+                .into_iter()
+                .flatten()
+                .min()
             }
         }
     }
@@ -54,6 +58,7 @@ impl Reconciler {
             .due(now)
             .iter()
             .for_each(|service| self.replan(service));
+        self.end_list_moves(now);
         for change in self.inbox.take_next().unwrap_or_default() {
             self.take_in(change);
         }
@@ -82,41 +87,38 @@ impl Reconciler {
         self.commands.push_back(Command::Commit(batch));
     }
 
-    fn take_news(&mut self) {
-        if self.can_release_kept_policies() {
-            self.release_kept_policies();
-        }
-        let Kernel::Known(known) = &mut self.kernel else {
-            return;
-        };
-        for name in std::mem::take(&mut self.news.lists) {
-            let ranges = self.cluster.list(&name);
-            match &ranges {
-                Some(ranges) => self.lists.insert(name.clone(), ranges.clone()),
-                None => self.lists.remove(&name),
-            };
-            known.writer.ruleset.set_list(&name, ranges.clone());
-            self.commands
-                .push_back(Command::SetList(name.clone(), ranges));
-            self.unacknowledged.lists.insert(name);
-        }
-        if std::mem::take(&mut self.news.node) {
-            let (rules, host) = (self.cluster.node_rules(), self.host.clone());
-            self.commands.push_back(Command::SetNode(rules.clone()));
-            self.unacknowledged.node = Some(rules.clone());
-            known.writer.ruleset.set_node(NodeView { rules, host });
+    fn end_list_moves(&mut self, now: Instant) {
+        loop {
+            let released = self.list_moves.release(self.cluster.objects(), now);
+            if released.is_empty() {
+                return;
+            }
+            released.into_iter().for_each(|change| self.pass_on(change));
         }
     }
 
-    fn release_kept_policies(&mut self) {
-        if let Kernel::Known(known) = &mut self.kernel {
-            known.writer.ruleset.handle_policies_readable();
+    fn take_news(&mut self) {
+        self.revise();
+        let Kernel::Known(known) = &mut self.kernel else {
+            return;
+        };
+        let ruleset = &mut known.writer.ruleset;
+        for name in std::mem::take(&mut self.news.lists) {
+            let state = self.cluster.lists().get(&name);
+            ruleset.set_list(&name, state.addresses());
+            self.commands
+                .push_back(Command::SetList(name.clone(), state.clone()));
+            self.unacknowledged
+                .lists
+                .entry(name)
+                .or_insert(ruleset.epoch() + 1);
         }
-        self.news.lists.extend(self.lists.keys().cloned());
-        self.unacknowledged.readability = Some(true);
-        self.all_services()
-            .iter()
-            .for_each(|service| self.replan(service));
+        if std::mem::take(&mut self.news.node) {
+            let node = Arc::new(NodeView::new(self.cluster.node_rules(), self.host.clone()));
+            ruleset.set_node(NodeView::clone(&node));
+            self.commands.push_back(Command::SetNode(node.clone()));
+            self.unacknowledged.node = Some(node);
+        }
     }
 
     /// Queues the tasks that belong to no Service, if they have work.
@@ -124,10 +126,8 @@ impl Reconciler {
         let Kernel::Known(known) = &mut self.kernel else {
             return;
         };
-        let (ruleset, has_structure) = (
-            &known.writer.ruleset,
-            !matches!(known.load, Load::Structure),
-        );
+        let ruleset = &known.writer.ruleset;
+        let has_structure = !matches!(known.load, Load::Structure);
         let lists_may_go = self.lists_paused.as_ref().is_none_or(|it| it.0 <= now);
         let chores = [
             (Task::Structure, ruleset.has_stale_structure()),
@@ -144,40 +144,62 @@ impl Reconciler {
 
     pub(super) fn acknowledge(&mut self, transaction: Transaction, now: Instant) {
         let is_chore = |(task, _): &(Task, Batch)| *task == Task::Garbage;
-        let is_sync = std::mem::take(&mut self.news.any)
+        let is_sync = self.news.any
             || !transaction.finished.is_empty()
             || !transaction.parts.iter().all(is_chore);
-        self.news.any = self.news.node || !self.news.lists.is_empty();
+        self.news.any =
+            self.cluster.needs_revision() || self.news.node || !self.news.lists.is_empty();
         for (service, work) in transaction.finished {
             self.acknowledge_service(service, work);
         }
         self.acknowledge_node_and_lists();
         let full = self.advance_load(now);
         self.request_chores(now);
-        if let Kernel::Known(known) = &mut self.kernel {
-            let (ruleset, is_loaded) =
-                (&mut known.writer.ruleset, matches!(known.load, Load::Done));
-            let retimings = ruleset.take_retimings();
-            if !retimings.is_empty() {
-                self.commands.push_back(Command::ReadPins(
-                    ruleset.table(),
-                    PinPurpose::Retime(retimings),
-                ));
-            }
-            let has_lists = !ruleset.has_stale_lists();
-            // The node is ready from the first time on, which no restless Service may put off.
-            let had_turns = known.writer.has_had_every_turn(self.has_caught_up);
-            let caught_up = is_loaded && self.inbox.is_empty() && had_turns;
-            self.has_caught_up |= caught_up;
-            let digest = self.policy_digest;
-            if caught_up && has_lists {
-                self.policy_digest = self.cluster.policy_digest();
-            }
-            if is_sync || full || digest != self.policy_digest {
-                self.facts.push_back(Fact::RoundEnded { full, caught_up });
-            }
-        }
+        self.request_retiming(now);
+        self.report_round(is_sync, full);
         self.start_grace_period();
+    }
+
+    /// Reading the pins can take a minute, so the timeouts that change meanwhile share the next reading.
+    fn request_retiming(&mut self, now: Instant) {
+        let Kernel::Known(known) = &mut self.kernel else {
+            return;
+        };
+        let ruleset = &mut known.writer.ruleset;
+        if !ruleset.has_retimings() {
+            return;
+        }
+        let waited = now - *known.retimed_at.get_or_insert(now);
+        if !self.is_reading_pins && known.pins.is_empty() {
+            self.is_reading_pins = true;
+            known.retimed_at = None;
+            let retimings = ruleset.take_retimings();
+            let purpose = PinPurpose::Retime { retimings, waited };
+            self.commands
+                .push_back(Command::ReadPins(ruleset.table(), purpose));
+        }
+    }
+
+    fn report_round(&mut self, is_sync: bool, full: bool) {
+        let Kernel::Known(known) = &self.kernel else {
+            return;
+        };
+        // The node is ready from the first time on, which nothing that keeps changing may put off.
+        let has_services = matches!(known.load, Load::Done)
+            && self.inbox.is_empty()
+            && known.writer.has_had_every_turn(self.has_caught_up);
+        let has_lists = self.unacknowledged.lists.is_empty() && self.list_moves.is_empty();
+        let caught_up = has_services && (has_lists || !self.has_caught_up);
+        self.has_caught_up |= caught_up;
+        let digest = self.policy_digest;
+        if has_services && has_lists && !self.news.any && std::mem::take(&mut self.news.firewall) {
+            self.policy_digest = self.cluster.firewall().digest();
+        }
+        let has_flipped =
+            std::mem::replace(&mut self.is_reported_caught_up, caught_up) != caught_up;
+        if is_sync || full || has_flipped || digest != self.policy_digest {
+            self.facts.push_back(Fact::RoundEnded { full, caught_up });
+        }
     }
 
     fn acknowledge_service(&mut self, service: Arc<ObjectId>, work: Work) {
@@ -232,19 +254,25 @@ impl Reconciler {
             self.facts
                 .extend(self.unacknowledged.node.take().map(Fact::NodeAcknowledged));
         }
-        if !known.writer.ruleset.has_stale_lists() && !matches!(known.load, Load::Structure) {
-            self.lists_paused = None;
-            for name in std::mem::take(&mut self.unacknowledged.lists) {
-                let ranges = self.lists.get(&name).cloned();
-                self.grace.next.push(Fact::ListSettled(name, ranges));
-            }
-            self.grace.next.extend(
-                self.unacknowledged
-                    .readability
-                    .take()
-                    .map(Fact::ListsReadable),
-            );
+        let ruleset = &known.writer.ruleset;
+        if matches!(known.load, Load::Structure) {
+            return;
         }
+        if !ruleset.has_stale_lists() {
+            self.lists_paused = None;
+        }
+        self.unacknowledged.lists.retain(|name, since| {
+            if !ruleset.has_list_as_of(name, *since) {
+                return true;
+            }
+            let is_newest = ruleset.has_list_as_of(name, Epoch::MAX);
+            let in_force = is_newest.then(|| self.cluster.lists().get(name).clone());
+            self.grace
+                .next
+                .push(Fact::ListSettled(name.clone(), in_force));
+            *since = ruleset.epoch() + 1;
+            !is_newest
+        });
     }
 
     /// True if the load has just ended.
@@ -273,6 +301,8 @@ impl Reconciler {
             known.load = Load::Services(services.into_iter().collect());
         }
         let lists_are_paused = self.lists_paused.as_ref().is_some_and(|it| it.0 > now);
+        let mut unwritten_since = self.unacknowledged.lists.values();
+        let has_lists = unwritten_since.all(|&since| since > FIRST_EPOCH + 1);
         match &known.load {
             Load::Services(remaining) if remaining.is_empty() => {
                 known
@@ -281,14 +311,15 @@ impl Reconciler {
                 known.load = Load::Leftovers;
                 false
             }
-            Load::Lists if lists_are_paused || !known.writer.ruleset.has_stale_lists() => {
-                (known.load, self.shunned) = (Load::Done, None);
+            Load::Lists if lists_are_paused || has_lists => {
+                known.load = Load::Done;
+                self.shunned = None;
                 known.writer.ruleset.forget_inheritance();
                 let predecessors = std::mem::take(&mut known.predecessors);
                 self.commands
                     .extend((!predecessors.is_empty()).then_some(Command::Remove(predecessors)));
-                let (table, repaired) =
-                    (known.writer.ruleset.table(), self.repairs.handle_loaded());
+                let table = known.writer.ruleset.table();
+                let repaired = self.repairs.handle_loaded();
                 self.facts.push_back(Fact::Loaded { table, repaired });
                 self.grace.next.push(Fact::LoadSettled);
                 true

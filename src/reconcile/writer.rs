@@ -8,9 +8,9 @@ use foldhash::{HashMap, HashSet};
 use super::Command;
 use super::quarantine::Quarantine;
 use super::queue::{Queue, Task, Urgency};
-use crate::model::ObjectId;
-use crate::policy::{Cluster, FrontendKey, Plan};
-use crate::ruleset::{BUDGET, Edits, Job, Progress, Ruleset};
+use crate::model::{FrontendKey, ObjectId};
+use crate::plan::{Cluster, Plan};
+use crate::table::{BUDGET, Edits, Job, Progress, Ruleset};
 use crate::wire::nft::Batch;
 
 /// A Service is *restless* once this many of its jobs in a row were out of date before they ended.
@@ -91,10 +91,7 @@ impl Writer {
     }
 
     pub fn has_pending(&self) -> bool {
-        !self.dirty.is_empty()
-            || !self.active.is_empty()
-            || self.ruleset.has_stale_lists()
-            || self.ruleset.has_stale_structure()
+        !self.dirty.is_empty() || !self.active.is_empty() || self.ruleset.has_stale_structure()
     }
 
     /// No Service is waiting for its turn, though some may be for a grace period.
@@ -111,7 +108,7 @@ impl Writer {
     }
 
     pub fn awaits_grace_period(&self) -> bool {
-        !self.parked.is_empty()
+        !self.parked.is_empty() || self.ruleset.lists_await_grace_period()
     }
 
     /// Queues one of the tasks that are no Service's, unless it is waiting.
@@ -131,8 +128,8 @@ impl Writer {
     }
 
     pub fn fill_transaction(&mut self, mut context: Context) -> Transaction {
-        let (mut edits, mut transaction) =
-            (self.ruleset.begin_transaction(), Transaction::default());
+        let mut edits = self.ruleset.begin_transaction();
+        let mut transaction = Transaction::default();
         while edits.has_room(1)
             && let Some(task) = self.queue.pop()
         {
@@ -230,14 +227,11 @@ impl Writer {
         let mut plan = context.cluster.plan(service);
         let quarantined = context.quarantine.restrict(service, &mut plan);
         plan.frontends.shrink_to_fit();
+        let plan = Arc::new(plan);
 
-        let guards = plan
-            .frontends
-            .iter()
-            .filter_map(|it| Some((it.key, it.guard.clone()?)));
         context
             .commands
-            .push_back(Command::SetGuards(service.clone(), guards.collect()));
+            .push_back(Command::SetPlan(service.clone(), plan.clone()));
         context.commands.extend(
             self.ruleset
                 .pins_inherited_by(&plan)
@@ -246,7 +240,7 @@ impl Writer {
         );
         Work {
             job: Job::new(&mut self.ruleset, service.clone(), &plan),
-            plan: plan.into(),
+            plan,
             quarantined,
         }
     }

@@ -12,7 +12,7 @@ use nix::net::if_::if_nametoindex;
 use super::rules::iptables_mode_is_installed;
 use crate::netlink::nft::{Batch, Nftables, Table, TableFamily};
 use crate::netlink::{Header, Socket, Writer};
-use crate::ruleset::LoopbackRouting;
+use crate::plan::LoopbackRouting;
 
 /// Has one empty chain for each [`Switch`] that we turned on, so that a later process knows them
 /// from those that other programs turned on.

@@ -11,7 +11,7 @@ use crate::model::Family;
 use crate::netlink::firewall::{Action, Iptables};
 use crate::netlink::nft::Nftables;
 use crate::netlink::{Socket, address};
-use crate::policy::NodeRules;
+use crate::plan::NodeRules;
 
 const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -22,7 +22,7 @@ pub struct LostNodePorts(BTreeSet<IpAddr>);
 impl LostNodePorts {
     pub fn find(rules: &NodeRules, host: &Host) -> io::Result<Option<Self>> {
         let mut lost = kube_proxy_addresses(host)?;
-        let ours = host.node_port_scope(rules);
+        let ours = host.view().node_port_addresses(rules);
         lost.retain(|address| !ours.contains(*address));
         Ok((!lost.is_empty()).then_some(Self(lost)))
     }

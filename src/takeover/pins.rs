@@ -13,11 +13,10 @@ use nix::time::{ClockId, clock_getres};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::rules::{OWN_TABLE, table};
-use crate::model::{Backend, Family, Protocol};
+use crate::model::{Backend, Family, FrontendKey, Protocol};
 use crate::netlink::firewall::{self, Action, ForeignRule, Iptables};
 use crate::netlink::nft::Nftables;
 use crate::netlink::{Socket, address};
-use crate::policy::FrontendKey;
 
 /// The lists of iptables' `recent` match, one file to each.
 const RECENT_LISTS: &str = "/proc/thread-self/net/xt_recent";

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, unshare};
 
 use super::*;
-use crate::model::Protocol;
+use crate::model::{FrontendKey, Protocol};
 use crate::netlink::firewall::ipvs::VirtualServer;
-use crate::policy::FrontendKey;
 
 const PROGRAMS: [&str; 4] = [
     "iptables-nft",

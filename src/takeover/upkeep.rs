@@ -15,8 +15,7 @@ use super::openings::Openings;
 use super::watch::Watch;
 use crate::host::Host;
 use crate::observe::Observer;
-use crate::policy::NodeRules;
-use crate::ruleset::LoopbackRouting;
+use crate::plan::{LoopbackRouting, NodeRules};
 
 /// Other programs change iptables without telling us, so in iptables mode we look this often.
 const FIREWALL_PERIOD: Duration = Duration::from_millis(100);

@@ -2,11 +2,11 @@
 
 use foldhash::HashSet;
 
+use crate::firewall::{SourceRangeMode, restrict};
 use crate::model::{
-    Family, ObjectId, PerFamily, Problem, RangeEntry, RangeList, Reason, Restriction, Scope,
-    Service, is_dns_label, parse_address,
+    Family, ObjectId, PerFamily, Problem, RangeEntry, RangeList, Reason, Restriction, Service,
+    is_dns_label, parse_address,
 };
-use crate::policy::{SourceRangeMode, restrict};
 use crate::source::files::{Cursor, Located, Scalar};
 
 const WIDEN_SCOPE: &str = "annotate it with kube-sluice/source-ranges-scope: all";
@@ -22,16 +22,14 @@ pub fn on_ranges(
     };
     let mut problems =
         restrict(service, mode, PerFamily::default()).map_or(Vec::new(), |r| r.problems);
-    let Restriction {
-        field,
-        legacy,
-        deny,
-        ..
-    } = restriction;
-    for list in field.as_ref().or(legacy.as_ref()).into_iter().chain(deny) {
+    for list in restriction
+        .kubernetes_ranges()
+        .into_iter()
+        .chain(&restriction.deny)
+    {
         problems.extend(redundant_entries(list));
     }
-    if let (Some(field), Some(legacy)) = (field, legacy) {
+    if let (Some(field), Some(legacy)) = (&restriction.field, &restriction.legacy) {
         let ranges = |list: &RangeList| list.valid.iter().map(|e| e.range).collect::<HashSet<_>>();
         if ranges(field) != ranges(legacy) {
             let message = format!("is ignored, because {} is set", field.path);
@@ -80,8 +78,8 @@ fn redundant_entries(list: &RangeList) -> Vec<Problem> {
 /// The ways past a load balancer's ranges. They take a whole Service to see.
 pub fn on_bypasses(id: &ObjectId, service: &Service, root: &Cursor, found: &mut Vec<Located>) {
     let spec = root.field("spec");
-    let guards_only_balancer = (service.restriction.as_deref())
-        .is_some_and(|it| it.scope == Scope::LoadBalancer && it.excludes_anyone());
+    let guards_only_balancer =
+        (service.restriction.as_deref()).is_some_and(Restriction::leaves_side_doors);
     if !guards_only_balancer || spec.field("type").text() != Some("LoadBalancer") {
         return;
     }

@@ -1,12 +1,15 @@
 //! Where our verdicts on a Service differ from kube-proxy's, and where the mode decides them.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use crate::cli::exposure::audience::{Audience, Audiences};
+use crate::firewall::{Guard, Lists, SourceRangeMode, Standing, restrict};
 use crate::model::{
-    Change, Family, ObjectId, PerFamily, Problem, RangeList, Reason, Restriction, Service,
+    AddressSet, Change, Family, FrontendKind, ObjectId, PerFamily, Problem, RangeList, Reason,
+    Restriction, Service,
 };
-use crate::policy::{AddressSet, Cluster, FrontendKind, Settings, SourceRangeMode, restrict};
+use crate::plan::{Cluster, Settings};
 use crate::source::files::Cursor;
 
 pub struct Comparison<'a> {
@@ -21,7 +24,7 @@ impl<'a> Comparison<'a> {
     }
 
     pub fn differences(&mut self, id: &ObjectId, service: &Service, root: &Cursor) -> Vec<Problem> {
-        let Some(sources) = self.cluster.source_rules(id) else {
+        let Some(sources) = self.cluster.firewall().source_rules(id) else {
             return Vec::new();
         };
         let awaits_address = service.is_load_balancer
@@ -30,7 +33,7 @@ impl<'a> Comparison<'a> {
         let written = service
             .restriction
             .as_deref()
-            .and_then(|it| (it.deny.as_ref().or(it.field.as_ref())).or(it.legacy.as_ref()));
+            .and_then(|it| it.deny.as_ref().or(it.kubernetes_ranges()));
         let path = written.map_or("", |list| list.path);
         let under = match sources.policies().join(", ") {
             policies if policies.is_empty() => policies,
@@ -73,9 +76,11 @@ impl<'a> Comparison<'a> {
 fn admitted_by_kube_proxy(service: &Service, family: Family) -> AddressSet {
     let field = service.restriction.as_ref().and_then(|it| it.field.clone());
     let restriction = Restriction {
-        field: field.map(|list| RangeList {
-            oversized: false,
-            ..list
+        field: field.map(|list| {
+            Arc::new(RangeList {
+                oversized: false,
+                ..Arc::unwrap_or_clone(list)
+            })
         }),
         ..Restriction::default()
     };
@@ -84,8 +89,16 @@ fn admitted_by_kube_proxy(service: &Service, family: Family) -> AddressSet {
         ..service.clone()
     };
     let restricted = restrict(&service, SourceRangeMode::KubeProxy, PerFamily::default());
-    let check = restricted.map(|it| it.guard.enforced.clone());
-    check.unwrap_or_default().reach(family, |_| None)
+    let guard = Guard::new(
+        restricted.map(|it| it.tests).unwrap_or_default(),
+        Arc::default(),
+        false,
+    );
+    guard.admitted_among(
+        AddressSet::full(family),
+        Standing::Outsider,
+        &Lists::default(),
+    )
 }
 
 /// Frontends of one kind and family that admit other sources in the strict mode.

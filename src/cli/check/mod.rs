@@ -3,6 +3,7 @@
 mod advice;
 mod github;
 pub mod migration;
+mod open_doors;
 mod overridden;
 mod relations;
 mod report;
@@ -21,8 +22,8 @@ use self::survey::Survey;
 use super::output::{self, Output};
 use super::repository::{self, Exclusions, Found};
 use crate::client::Fault;
+use crate::firewall::SourceRangeMode;
 use crate::model::{Kind, Reason, parse_range};
-use crate::policy::SourceRangeMode;
 use crate::source::api::{self, ClusterArgs};
 use crate::source::files::Document;
 

@@ -2,22 +2,34 @@
 
 use ipnet::IpNet;
 
-use crate::model::{Action, Family, FieldMeaning, ObjectId, Problem, RangeEntry, Reason, Service};
-use crate::policy::{AddressSet, AppliedRule, Cluster, Role};
+use crate::firewall::{AppliedRule, Lists, Role, Test};
+use crate::model::{
+    Action, AddressSet, Family, FrontendKind, ListName, ObjectId, Problem, RangeEntry, Ranges,
+    Reason, Service,
+};
+use crate::plan::Cluster;
 
-pub fn ranges(cluster: &Cluster, id: &ObjectId, service: &Service) -> Vec<Problem> {
-    let allow_list = (service.restriction.as_deref())
-        .filter(|it| it.field_meaning == FieldMeaning::Allow)
-        .and_then(|it| it.field.as_ref().or(it.legacy.as_ref()));
-    let (Some(list), Some(sources)) = (allow_list, cluster.source_rules(id)) else {
+/// Policies exempt `cluster_sources`, so a range that holds any of those still has a use.
+pub fn ranges(
+    cluster: &Cluster,
+    cluster_sources: &Ranges,
+    id: &ObjectId,
+    service: &Service,
+) -> Vec<Problem> {
+    let allow_list = service
+        .restriction
+        .as_ref()
+        .and_then(|it| it.allow_ranges());
+    let guard = cluster.guard(id, FrontendKind::LoadBalancerIp);
+    let (Some(list), Some(guard)) = (allow_list, guard) else {
         return Vec::new();
     };
     let problem = |entry: &RangeEntry| {
-        let mut enforced = sources
-            .rules
-            .iter()
-            .filter(|it| it.action == Action::Enforce);
-        let cause = enforced.find_map(|rule| cause(cluster, rule, entry.range))?;
+        if cluster_sources[Family::of(entry.range.addr())].overlaps(entry.range) {
+            return None;
+        }
+        let mut tests = guard.tests_of_policies().iter();
+        let cause = tests.find_map(|test| cause(test, entry.range, cluster.lists()))?;
         let field = format!("{}[{}]", list.path, entry.index);
         let message = format!("admits nobody, because {cause}");
         let problem = Problem::new(Reason::OverriddenByPolicy, field, message);
@@ -27,31 +39,38 @@ pub fn ranges(cluster: &Cluster, id: &ObjectId, service: &Service) -> Vec<Proble
     list.valid.iter().filter_map(problem).collect()
 }
 
-/// `None` unless the rule refuses every address of the range. A list that was not read could hold
-/// anything.
-fn cause(cluster: &Cluster, rule: &AppliedRule, range: IpNet) -> Option<String> {
-    let policy = rule.policy.as_ref()?.escape_debug();
+/// `None` unless the test refuses every address of the range.
+fn cause(test: &Test, range: IpNet, lists: &Lists) -> Option<String> {
     let family = Family::of(range.addr());
-    let range = AddressSet::new(family, [range]);
-    let (mut listed, mut holders, mut is_known) = (AddressSet::empty(family), Vec::new(), true);
-    for name in rule.lists.iter() {
-        match cluster.list(name).map(|it| range.intersection(&it[family])) {
-            Some(part) if part.is_empty() => {}
-            Some(part) => {
-                listed = listed.union(&part);
-                holders.push(name.as_str());
-            }
-            None => is_known = false,
-        }
+    let admitted = test.admitted_among(AddressSet::new(family, [range]), lists);
+    if test.action != Action::Enforce || !admitted.is_empty() {
+        return None;
     }
-    match rule.role {
-        Role::Deny if listed == range => {
-            Some(format!("the policy {policy} denies {}", holders.join(", ")))
+    let mut rule = AppliedRule::of(test)?;
+    let policy = test.policy()?.escape_debug();
+    // A list that was not read could hold anything.
+    let are_read = |names: &[_]| {
+        names
+            .iter()
+            .all(|it: &ListName| lists.addresses(it).is_some())
+    };
+    match test.role {
+        _ if !are_read(&rule.except) => None,
+        Role::Deny => {
+            (rule.lists).retain(|name| {
+                lists
+                    .addresses(name)
+                    .is_some_and(|it| it[family].overlaps(range))
+            });
+            Some(format!(
+                "the policy {policy} denies {}",
+                rule.lists.join(", ")
+            ))
         }
-        Role::Allow if listed.is_empty() && is_known => Some(format!(
+        Role::Allow if are_read(&rule.lists) => Some(format!(
             "the policy {policy} allows only {}",
             rule.lists.join(", ")
         )),
-        _ => None,
+        Role::Allow | Role::DefaultAllow => None,
     }
 }

@@ -5,21 +5,22 @@ use std::rc::Rc;
 use foldhash::HashSet;
 use ipnet::IpNet;
 
+use super::open_doors::OpenDoors;
 use super::report::Finding;
 use super::{Args, migration, overridden};
 use crate::cli::repository::Origin;
 use crate::model::{
-    Change, Family, Kind, Object, ObjectId, Parsed, PerFamily, Problem, Reason, Service,
-    parse_address,
+    AddressSet, Change, Family, Kind, Object, ObjectId, PRIVATE_NETWORKS, Parsed, PerFamily,
+    Problem, Ranges, Reason, Service, parse_address,
 };
-use crate::policy::{AddressSet, Cluster, Settings};
+use crate::plan::{Cluster, Settings};
 use crate::source::files::{Cursor, Located, Tree, Value, unquoted};
 
 const INGRESS: &str = "status.loadBalancer.ingress";
 const ASKED_ADDRESS: &str = "spec.loadBalancerIP";
 /// A finding here names one of these, or something inside it. The rest of an object's text is
 /// dropped, so that a large input need not stay in memory.
-const KEPT_FIELDS: [&str; 18] = [
+const KEPT_FIELDS: [&str; 20] = [
     "metadata",
     "annotations",
     "spec",
@@ -37,6 +38,8 @@ const KEPT_FIELDS: [&str; 18] = [
     "deny",
     "allow",
     "defaultAllow",
+    "except",
+    "scope",
     "namespaceSelector",
 ];
 
@@ -55,6 +58,7 @@ pub struct Relations<'a> {
     /// The kinds that the cluster would not list.
     unread: HashSet<Kind>,
     pod_network: Vec<IpNet>,
+    node_network: Vec<IpNet>,
     service_network: Vec<IpNet>,
 }
 
@@ -66,6 +70,7 @@ impl<'a> Relations<'a> {
             objects: Vec::new(),
             unread: HashSet::default(),
             pod_network: args.cluster_cidr.clone(),
+            node_network: Vec::new(),
             service_network: args.service_cidr.clone(),
         }
     }
@@ -92,6 +97,7 @@ impl<'a> Relations<'a> {
             Some(Object::Node(node)) => {
                 let networks = Family::ALL.map(|family| node.pod_cidrs[family]);
                 self.pod_network.extend(networks.into_iter().flatten());
+                self.node_network.extend(node.primary_networks());
             }
             None | Some(Object::Slices(_)) => {}
             Some(_) => {
@@ -126,6 +132,8 @@ impl<'a> Relations<'a> {
             (name, PerFamily::from_fn(set))
         });
         let mut migration = migration::Comparison::new(&cluster);
+        let (open_doors, cluster_sources) =
+            (OpenDoors::new(&cluster), self.possible_cluster_sources());
         let mut has_unchecked_names = false;
         for Subject {
             origin,
@@ -140,10 +148,13 @@ impl<'a> Relations<'a> {
             if let Some(service) = cluster.service(id).filter(|_| *kind == Kind::Service) {
                 found.extend(addresses_in_networks(&networks, &root));
                 problems = planning_problems(&cluster, id, &root);
-                problems.extend(overridden::ranges(&cluster, id, service));
+                problems.extend(overridden::ranges(&cluster, &cluster_sources, id, service));
                 if self.args.cluster {
                     problems.extend(migration.differences(id, service, &root));
                 }
+            }
+            if *kind == Kind::SourceRangePolicy {
+                problems.extend(open_doors.of_policy(&id.name));
             }
             let count = problems.len();
             problems.retain(|it| knows_lists || it.reason != Reason::MissingList);
@@ -157,9 +168,23 @@ impl<'a> Relations<'a> {
         }
     }
 
+    /// Where the pods' or the nodes' network is not known, it may be any private one.
+    fn possible_cluster_sources(&self) -> Ranges {
+        let are_known = !self.pod_network.is_empty() && !self.node_network.is_empty();
+        let guessed = PRIVATE_NETWORKS.iter().filter(|_| !are_known);
+        Ranges::new(
+            self.pod_network
+                .iter()
+                .chain(&self.node_network)
+                .chain(guessed)
+                .copied(),
+        )
+    }
+
     fn take_cluster(&mut self) -> Cluster {
         let settings = Settings {
             source_range_mode: self.args.source_range_mode,
+            node_cidrs: self.node_network.clone(),
             ..Settings::default()
         };
         // In order of precedence, each claim to a frontend joins the end of its queue.
@@ -173,9 +198,7 @@ impl<'a> Relations<'a> {
             (created, parsed.id.clone())
         });
         let mut cluster = Cluster::new(settings, true);
-        for parsed in self.objects.drain(..) {
-            cluster.apply([Change::Apply(parsed)]);
-        }
+        cluster.apply(self.objects.drain(..).map(Change::Apply));
         cluster
     }
 }
@@ -214,7 +237,10 @@ fn assume_asked_address(service: &mut Service, root: &Cursor) {
 
 /// What the daemon would report of the Service beyond its own text, with fields as written.
 fn planning_problems(cluster: &Cluster, id: &ObjectId, root: &Cursor) -> Vec<Problem> {
-    let own = cluster.restricted(id).map_or(&[][..], |it| &it.problems);
+    let own = cluster
+        .firewall()
+        .restricted(id)
+        .map_or(&[][..], |it| &it.problems);
     let mut problems = cluster.plan(id).problems;
     // Balancing depends on endpoints, which manifests seldom hold.
     problems.retain(|it| it.reason != Reason::BalancingDegraded && !own.contains(it));

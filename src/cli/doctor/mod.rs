@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::output::{BAD, FAINT, GOOD, Output, WARNING};
 use crate::config::PolicyFlags;
 use crate::host;
-use crate::policy::Cluster;
+use crate::plan::Cluster;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:

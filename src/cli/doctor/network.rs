@@ -8,7 +8,7 @@ use crate::host::{Host, LinkRole, node_warnings, sysctl};
 use crate::model::Family;
 use crate::netlink::firewall::dropping_nftables_forward_chains;
 use crate::netlink::nft::Nftables;
-use crate::policy::{Cluster, NodeRules};
+use crate::plan::{Cluster, NodeRules};
 use crate::takeover::{self, LostNodePorts, Unremovable};
 
 /// Of the two sysctls, those that are not on although their family is in use. Without
@@ -94,7 +94,7 @@ fn dropping_forward_chains() -> io::Result<(Vec<String>, Vec<String>)> {
 }
 
 pub fn networks(cluster: &Cluster) -> Finding {
-    match &node_warnings(cluster)[..] {
+    match &node_warnings(cluster, &cluster.node_rules())[..] {
         [] => Finding::ok("the pod ranges hold none of the node's addresses"),
         warnings => Finding::warning(
             warnings.join("; "),

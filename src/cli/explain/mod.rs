@@ -4,7 +4,6 @@ mod client;
 mod flags;
 mod text;
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -18,8 +17,8 @@ use super::status::{Daemon, NoDaemon};
 use crate::config::{Config, Input};
 use crate::host::{self, Host};
 use crate::model::{Change, Family, ObjectId, parse_address, quote};
-use crate::policy::Cluster;
-use crate::policy::explain::{Answer, Request, Target, Via, explain};
+use crate::plan::{Cluster, HostView, NodeView};
+use crate::report::explain::{Answer, Request, Target, Via, explain};
 use crate::source::api::{self, ClusterArgs};
 use crate::source::files;
 
@@ -203,31 +202,23 @@ impl Args {
         let mut cluster = Cluster::new(config.policy.clone(), ipv6);
         cluster.apply(objects);
 
-        let mut own_addresses: BTreeSet<IpAddr> = match &host {
-            Some(host) => {
-                &host.addresses() - &host.never_node_port_addresses().into_iter().collect()
-            }
+        let mut host = match &host {
+            Some(host) => host.view(),
             // A cloud translates a Node's ExternalIP before the packet arrives, so the node holds
             // only its primary addresses for certain.
-            None => (Family::ALL.into_iter())
-                .filter_map(|family| cluster.node().primary[family])
-                .chain(config.policy.node_address)
-                .collect(),
+            None => HostView {
+                own_addresses: (Family::ALL.into_iter())
+                    .filter_map(|family| cluster.node().primary[family])
+                    .chain(config.policy.node_address)
+                    .collect(),
+                ..HostView::default()
+            },
         };
-        own_addresses.extend(&self.local_address);
-        let mut request = self.request(client, &namespace);
-        if let Some((host, link)) = host.as_ref().zip(self.interface.as_deref()) {
-            request.from_outside |= host.faces_outside(link, &cluster.node_rules());
-        }
+        host.own_addresses.extend(&self.local_address);
+        let node = NodeView::new(cluster.node_rules(), host);
+        let request = self.request(client, &namespace);
         let plan_of = |id: &_| Some(Arc::new(cluster.plan(id)));
-        explain(
-            &cluster,
-            &config.node_name,
-            &own_addresses,
-            &plan_of,
-            &request,
-        )
-        .map_err(anyhow::Error::msg)
+        explain(&cluster, &config.node_name, &node, &plan_of, &request).map_err(anyhow::Error::msg)
     }
 
     fn request(&self, client: &Whereabouts, context_namespace: &str) -> Request {

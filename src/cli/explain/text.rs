@@ -6,19 +6,21 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::cli::output::{BAD, GOOD, STRONG, WARNING};
 use crate::cli::status::text::list;
-use crate::model::{Family, Pick, Protocol, quote};
-use crate::policy::explain::{Answer, RangeVerdict};
-use crate::policy::trace::{
-    Cause, Choice, Exclusion, Ground, Judgement, Masquerade, Match, Origin, Trace, Verdict,
+use crate::firewall::Ground;
+use crate::model::{Family, FrontendKind, Pick, Protocol, quote};
+use crate::plan::MOST_BACKENDS;
+use crate::report::explain::{Answer, RangeDivision};
+use crate::report::trace::{
+    Cause, Choice, Exclusion, Fate, Judgement, Masquerade, Match, Origin, Trace,
 };
-use crate::policy::{FrontendKind, MOST_BACKENDS};
 
 /// How many addresses a line shows. JSON has them all.
 const SHOWN: usize = 8;
+const NOT_FROM_OUTSIDE: &str = "a cluster IP is guarded only against those who come from outside";
 
 pub fn write(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
     let trace = &answer.trace;
-    let is_divided = |it: &RangeVerdict| !it.admitted.is_empty() && !it.refused.is_empty();
+    let is_divided = |it: &RangeDivision| !it.admitted.is_empty() && !it.refused.is_empty();
     let why = match &answer.from_range {
         Some(range) if is_divided(range) => "the source ranges refuse a part of this range",
         _ => cause(trace.reason),
@@ -79,7 +81,7 @@ fn section(
     Ok(())
 }
 
-fn range(verdict: &RangeVerdict, traced: IpAddr) -> Vec<String> {
+fn range(verdict: &RangeDivision, traced: IpAddr) -> Vec<String> {
     let more = if verdict.truncated {
         " (the lists are cut short)"
     } else {
@@ -95,12 +97,12 @@ fn range(verdict: &RangeVerdict, traced: IpAddr) -> Vec<String> {
     ]
 }
 
-fn verdict(verdict: Verdict) -> String {
+fn verdict(verdict: Fate) -> String {
     let (style, name) = match verdict {
-        Verdict::Forward => (GOOD, "forward"),
-        Verdict::Drop => (BAD, "drop"),
-        Verdict::Reject => (BAD, "reject"),
-        Verdict::NotAService => (WARNING, "not-a-service"),
+        Fate::Forward => (GOOD, "forward"),
+        Fate::Drop => (BAD, "drop"),
+        Fate::Reject => (BAD, "reject"),
+        Fate::NotAService => (WARNING, "not-a-service"),
     };
     format!("{style}{name}{style:#}")
 }
@@ -146,14 +148,8 @@ fn sources(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
         return section(out, "Ranges", open);
     };
     let outcome = if check.drops() { "refused" } else { "admitted" };
-    let whose = if matched == Some(&check.service) {
-        String::new()
-    } else {
-        let service = &check.service;
-        format!(" by {service}, whose guarded NodePort has this same address and port")
-    };
     let why = ground(&check.enforced, answer.from);
-    section(out, "Ranges", [format!("{outcome}{whose}: {why}")])?;
+    section(out, "Ranges", [format!("{outcome}: {why}")])?;
     let audit = check.audit.as_ref().map(|audit| {
         let outcome = if audit.admitted {
             "not counted"
@@ -167,7 +163,7 @@ fn sources(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
 
 fn ground(judgement: &Judgement, source: IpAddr) -> String {
     let field = judgement.field.as_deref().unwrap_or_default();
-    if judgement.policy.is_some() || field.ends_with("-lists]") {
+    if judgement.policy.is_some() || !judgement.lists.is_empty() {
         return named_ground(judgement, source);
     }
     let entry = match judgement.written.as_ref().zip(judgement.range) {
@@ -195,6 +191,8 @@ fn ground(judgement: &Judgement, source: IpAddr) -> String {
             "the action is audit, in kube-sluice/source-ranges-action or in the policy".into()
         }
         Ground::ClusterSource => "policies exempt the cluster's pods and nodes".into(),
+        Ground::NotFromOutside => NOT_FROM_OUTSIDE.into(),
+        Ground::Excepted => format!("the policy does not judge {source}"),
         Ground::ServiceClosed => "a closed Service admits nobody".into(),
         Ground::OutOfScope => "the Service has ranges, but they do not guard this frontend".into(),
     }
@@ -205,17 +203,27 @@ fn named_ground(judgement: &Judgement, source: IpAddr) -> String {
     let field = judgement.field.as_deref().unwrap_or_default();
     let rule = match &judgement.policy {
         Some(policy) => format!("{field} of SourceRangePolicy {}", policy.escape_debug()),
+        None if judgement.kept => "a policy that is kept from before the restart".into(),
         None => field.into(),
     };
     let lists = list(&judgement.lists, SHOWN, "no valid list");
     let found = match judgement.range {
         Some(range) => format!("{rule} names the list {lists}, which holds {range}"),
+        // What is kept from the kernel has no entries.
+        None if matches!(
+            judgement.reason,
+            Ground::Denied | Ground::Listed | Ground::Excepted
+        ) =>
+        {
+            format!("{rule} names the list {lists}, which holds {source}")
+        }
         None => format!("{source} is in no list that {rule} names ({lists})"),
     };
     match judgement.reason {
         Ground::ClusterSource => {
             format!("policies exempt the cluster's pods and nodes, though {found}")
         }
+        Ground::NotFromOutside => format!("{NOT_FROM_OUTSIDE}, though {found}"),
         _ => found,
     }
 }

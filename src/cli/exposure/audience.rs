@@ -2,14 +2,16 @@
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
 use serde::Serialize;
 
 use crate::cli::output::abridged;
-use crate::model::{Family, ObjectId};
-use crate::policy::{AddressSet, Check, Cluster, Effect, FrontendKind, ListTest};
+use crate::firewall::{Clause, Guard, Lists, Role, Test};
+use crate::model::{Action, AddressSet, Family, FrontendKind, ObjectId};
+use crate::plan::Cluster;
 
 /// A feed would otherwise be printed again for every frontend.
 const MOST_RANGES_SHOWN: usize = 100;
@@ -124,9 +126,38 @@ impl Audience {
 /// Thousands of Services may share one policy and its feed, so each result is kept.
 #[derive(Default)]
 pub struct Audiences {
-    by_check: HashMap<(Check, Family), Rc<Audience>>,
-    /// Who passes tests that name lists and nothing else.
-    by_shared_tests: HashMap<(Vec<ListTest>, Family), AddressSet>,
+    open: Arc<Guard>,
+    by_guard: HashMap<GuardKey, Rc<Audience>>,
+    /// By the address of the tests, which the value keeps alive.
+    by_policies: HashMap<(usize, Family), (Arc<Vec<Test>>, Passing)>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct GuardKey {
+    own: Vec<Clause>,
+    has_own_allow_list: bool,
+    policies: (usize, Family),
+}
+
+/// Who passes some tests together.
+struct Passing {
+    admitted: AddressSet,
+    has_allow_list: bool,
+}
+
+impl Passing {
+    fn new(tests: &[Test], family: Family, lists: &Lists) -> Self {
+        let mut passing = Self {
+            admitted: AddressSet::full(family),
+            has_allow_list: false,
+        };
+        for test in tests.iter().filter(|test| test.action == Action::Enforce) {
+            let admitted = test.admitted_among(AddressSet::full(family), lists);
+            passing.has_allow_list |= test.role != Role::Deny && !admitted.is_full();
+            passing.admitted = passing.admitted.intersection(&admitted);
+        }
+        passing
+    }
 }
 
 impl Audiences {
@@ -138,33 +169,25 @@ impl Audiences {
         kind: FrontendKind,
         family: Family,
     ) -> Rc<Audience> {
-        let check = cluster.guard(id, kind).map(|guard| guard.enforced.clone());
-        let key = (check.unwrap_or_default(), family);
-        if let Some(known) = self.by_check.get(&key) {
-            return known.clone();
-        }
-        let mut allowing = key.0.clone();
-        allowing.tests.retain(|test| test.effect == Effect::Allow);
-        // The check has the Service's own denied ranges cut out of those that it allows.
-        let denied = cluster.source_rules(id).map(|rules| rules.denied());
-        let denied = AddressSet::new(family, denied.unwrap_or_default());
-        let allowed = self.passing(cluster, allowing, family).union(&denied);
-        let admitted = self.passing(cluster, key.0.clone(), family);
-        let audience = Rc::new(Audience::new(admitted, !allowed.is_full()));
-        self.by_check.insert(key, audience.clone());
-        audience
-    }
-
-    fn passing(&mut self, cluster: &Cluster, mut check: Check, family: Family) -> AddressSet {
-        let reach = |check: &Check| check.reach(family, |name| cluster.list(name));
-        let shared = check.tests.extract_if(.., |test| test.own.is_none());
-        let entry = self.by_shared_tests.entry((shared.collect(), family));
-        let shared = entry.or_insert_with_key(|(tests, _)| {
-            reach(&Check {
-                tests: tests.clone(),
-                ..Check::default()
-            })
+        let guard = cluster.guard(id, kind);
+        let guard: &Guard = guard.as_ref().unwrap_or(&self.open);
+        let tests = guard.tests_of_policies();
+        let allows = |test: &Test| test.role == Role::Allow && test.action == Action::Enforce;
+        let key = GuardKey {
+            own: guard.own_clauses(family).collect(),
+            has_own_allow_list: guard.own_tests().iter().any(allows),
+            policies: (Arc::as_ptr(tests).addr(), family),
+        };
+        let (_, by_policies) = (self.by_policies.entry(key.policies))
+            .or_insert_with(|| (tests.clone(), Passing::new(tests, family, cluster.lists())));
+        let audience = self.by_guard.entry(key).or_insert_with(|| {
+            let by_own = Passing::new(guard.own_tests(), family, cluster.lists());
+            let admitted = by_own.admitted.intersection(&by_policies.admitted);
+            Rc::new(Audience::new(
+                admitted,
+                by_own.has_allow_list || by_policies.has_allow_list,
+            ))
         });
-        reach(&check).intersection(shared)
+        audience.clone()
     }
 }

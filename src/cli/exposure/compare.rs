@@ -10,8 +10,7 @@ use serde::Serialize;
 use super::audience::{Audience, Reach};
 use super::frontends::Exposed;
 use super::place::Place;
-use crate::model::Family;
-use crate::policy::AddressSet;
+use crate::model::{AddressSet, Family};
 
 #[derive(Serialize)]
 pub struct Difference {
@@ -42,6 +41,9 @@ pub fn differences(before: &[Exposed], after: &[Exposed], from: Option<IpAddr>) 
         let Some(latest) = pair[1].or(pair[0]) else {
             continue;
         };
+        if !pair.into_iter().flatten().any(Exposed::is_shown) {
+            continue;
+        }
         let audiences = pair.map(|side| side.map(|it| &*it.audience));
         let key = audiences.map(|side| side.map(std::ptr::from_ref));
         let [opens, closes] = (compared.entry(key))

@@ -10,8 +10,11 @@ use super::grounds::Grounds;
 use super::objects::{Known, Objects};
 use super::place::{Door, Place, places};
 use crate::cli::repository::Allocator;
-use crate::model::{Change, Family, Object, Service};
-use crate::policy::{AddressSet, AppliedRule, Cluster, Settings, SourceRangeMode};
+use crate::firewall::{AppliedRule, Role, SourceRangeMode};
+use crate::model::{
+    Action, AddressSet, Change, Family, FrontendKind, Object, ObjectId, Scope, Service,
+};
+use crate::plan::{Cluster, Settings};
 use crate::source::files::{Cursor, Tree};
 
 #[derive(Serialize)]
@@ -26,12 +29,20 @@ pub struct Exposed {
     rules: Vec<AppliedRule>,
 }
 
+impl Exposed {
+    /// A cluster IP is of interest only as a way past a guard.
+    pub fn is_shown(&self) -> bool {
+        self.place.kind != Door::ClusterIp || self.side_door.is_some()
+    }
+}
+
 /// A way in for sources that the Service's restriction is meant to keep out.
 #[derive(Debug, Clone, Copy, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SideDoor {
     UnguardedNodePort,
     UnguardedExternalIp,
+    UnguardedClusterIp,
     OpenFamily,
     ProxyingLoadBalancer,
 }
@@ -42,6 +53,9 @@ impl SideDoor {
             Self::UnguardedNodePort | Self::UnguardedExternalIp => {
                 "skips the load balancer's guard"
             }
+            Self::UnguardedClusterIp => {
+                "skips the load balancer's guard, where it is routed from outside"
+            }
             Self::OpenFamily => "only the other IP family is restricted",
             Self::ProxyingLoadBalancer => "the load balancer proxies, so nodes cannot guard it",
         }
@@ -49,10 +63,9 @@ impl SideDoor {
 }
 
 /// Worst first. With `from`, a frontend that refuses that source says why it does.
-pub fn survey(objects: &Objects, mode: SourceRangeMode, from: Option<IpAddr>) -> Vec<Exposed> {
-    let cluster = cluster_of(objects, mode);
+pub fn survey(objects: &Objects, cluster: &Cluster, from: Option<IpAddr>) -> Vec<Exposed> {
     let mut judge = Judge {
-        cluster: &cluster,
+        cluster,
         audiences: Audiences::default(),
         from,
     };
@@ -61,7 +74,7 @@ pub fn survey(objects: &Objects, mode: SourceRangeMode, from: Option<IpAddr>) ->
         if let (Some(Object::Service(_)), Some(service)) =
             (&parsed.object, cluster.service(&parsed.id))
         {
-            let places = places(&cluster, &parsed.id, service, json).into_iter();
+            let places = places(cluster, &parsed.id, service, json).into_iter();
             exposed.extend(places.map(|place| judge.frontend(service, place)));
         }
     }
@@ -71,20 +84,29 @@ pub fn survey(objects: &Objects, mode: SourceRangeMode, from: Option<IpAddr>) ->
 }
 
 /// The objects as a node would hold them once they are all applied.
-fn cluster_of(objects: &Objects, source_range_mode: SourceRangeMode) -> Cluster {
-    let settings = Settings {
+pub fn cluster_of(objects: &Objects, source_range_mode: SourceRangeMode) -> Cluster {
+    let mut settings = Settings {
         source_range_mode,
         ..Settings::default()
     };
-    let (mut cluster, mut allocator) = (Cluster::new(settings, true), Allocator::default());
+    let (mut changes, mut allocator) = (Vec::new(), Allocator::default());
     for Known { parsed, json } in objects.iter() {
         let mut parsed = parsed.clone();
-        if let Some(Object::Service(service)) = &mut parsed.object {
-            let spec = Tree::from(json["spec"].clone());
-            allocator.give_cluster_ips(service, &Cursor::root(&spec), Some(Family::V4));
+        match &mut parsed.object {
+            Some(Object::Service(service)) => {
+                let spec = Tree::from(json["spec"].clone());
+                allocator.give_cluster_ips(service, &Cursor::root(&spec), Some(Family::V4));
+            }
+            Some(Object::Node(node)) => {
+                settings.node_cidrs.extend(node.primary_networks());
+                continue;
+            }
+            _ => {}
         }
-        cluster.apply([Change::Apply(parsed)]);
+        changes.push(Change::Apply(parsed));
     }
+    let mut cluster = Cluster::new(settings, true);
+    cluster.apply(changes);
     cluster
 }
 
@@ -117,7 +139,7 @@ impl Judge<'_> {
             _ => grounds.in_general(),
         };
         Exposed {
-            rules: grounds.rules().cloned().collect(),
+            rules: grounds.rules(),
             place,
             audience,
             side_door,
@@ -129,7 +151,21 @@ impl Judge<'_> {
         (self.audiences).of(self.cluster, &place.service, door.frontend_kind(), family)
     }
 
+    /// Kubernetes' own ranges never guard a cluster IP, and nobody expects them to.
+    fn narrows_scope_by_choice(&self, id: &ObjectId) -> bool {
+        let guard = self.cluster.guard(id, FrontendKind::LoadBalancerIp);
+        guard.iter().flat_map(|guard| guard.tests()).any(|test| {
+            (test.scope, test.action) == (Scope::LoadBalancer, Action::Enforce)
+                && (test.policy().is_some() || test.role == Role::Deny)
+        })
+    }
+
     fn side_door(&mut self, service: &Service, place: &Place, own: &Audience) -> Option<SideDoor> {
+        if place.kind == Door::ClusterIp {
+            let is_bypass = self.narrows_scope_by_choice(&place.service)
+                && own.exceeds(&self.audience(place, Door::LoadBalancer, place.family));
+            return is_bypass.then_some(SideDoor::UnguardedClusterIp);
+        }
         let has_balancer = service.is_load_balancer || !service.load_balancer_ips.is_empty();
         let front_door = if has_balancer {
             Door::LoadBalancer
@@ -155,8 +191,8 @@ impl Judge<'_> {
 /// our annotations, lists and policies.
 fn behind_proxy(service: &Service, family: Family) -> Audience {
     let restriction = service.restriction.as_deref();
-    let asked = restriction.and_then(|it| it.field.as_ref().or(it.legacy.as_ref()));
-    let asked = asked.map(|list| AddressSet::new(family, list.valid.iter().map(|it| it.range)));
+    let asked = restriction.and_then(|it| it.kubernetes_ranges());
+    let asked = asked.map(|list| AddressSet::new(family, list.ranges()));
     match asked.filter(|asked| !asked.is_full()) {
         Some(asked) => Audience::not_enforced(asked),
         None => Audience::new(AddressSet::full(family), false),

@@ -20,8 +20,9 @@ use self::frontends::Exposed;
 use self::objects::{Objects, Purpose};
 use super::output::Output;
 use super::repository::Exclusions;
-use crate::model::{Family, parse_address};
-use crate::policy::SourceRangeMode;
+use crate::firewall::SourceRangeMode;
+use crate::model::{Family, Kind, Reason, parse_address};
+use crate::plan::Cluster;
 use crate::source::api::ClusterArgs;
 
 #[derive(clap::Args)]
@@ -85,22 +86,26 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     args.paths.append(&mut args.manifests);
     let mut objects = read_present(&args)?;
     let survey = |objects: &Objects| {
-        let mut exposed = frontends::survey(objects, args.source_range_mode, args.from);
+        let cluster = frontends::cluster_of(objects, args.source_range_mode);
+        let mut exposed = frontends::survey(objects, &cluster, args.from);
         exposed.retain(|it| {
             (args.namespace.as_deref()).is_none_or(|name| it.place.service.namespace == name)
                 && args
                     .from
                     .is_none_or(|from| Family::of(from) == it.place.family)
         });
-        exposed
+        (exposed, notes_on_policies(&cluster))
     };
-    let mut exposed = survey(&objects);
+    let (mut exposed, mut notes) = survey(&objects);
     let mut changes = None;
     if !args.proposed.is_empty() {
         objects.read_files(&args.proposed, &args.exclusions, Purpose::Proposed)?;
-        let before = std::mem::replace(&mut exposed, survey(&objects));
+        let before = exposed;
+        (exposed, notes) = survey(&objects);
         changes = Some(compare::differences(&before, &exposed, args.from));
     }
+    exposed.retain(Exposed::is_shown);
+    notes.extend(objects.notes());
     let (frontends, refused) =
         (exposed.into_iter()).partition(|it| args.from.is_none_or(|from| it.audience.admits(from)));
     let report = Report {
@@ -108,7 +113,7 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         frontends,
         refused,
         changes,
-        notes: objects.notes(),
+        notes,
     };
     args.output
         .print(&report, |out| text::write(out, &report))?;
@@ -117,6 +122,19 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         None => report.frontends.iter().any(|it| it.side_door.is_some()),
     };
     Ok(ExitCode::from(u8::from(args.strict && is_alarming)))
+}
+
+fn notes_on_policies(cluster: &Cluster) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (policy, _) in cluster.objects()[Kind::SourceRangePolicy].iter() {
+        for problem in cluster.problems(Kind::SourceRangePolicy, policy) {
+            if problem.reason == Reason::RefusesNodeNetwork {
+                notes.push(format!("SourceRangePolicy {policy}: {problem}"));
+            }
+        }
+    }
+    notes.sort_unstable();
+    notes
 }
 
 fn read_present(args: &Args) -> anyhow::Result<Objects> {

@@ -15,12 +15,13 @@ use crate::model::{Kind, ObjectId, Parsed, Severity, inspect};
 use crate::source::api::{self, ClusterArgs};
 use crate::source::files::{Document, Fault};
 
-/// Policies come before Namespaces, which matter only if there are any policies.
-const KINDS: [Kind; 4] = [
+/// Policies come before Namespaces and Nodes, which matter only if there are any policies.
+const KINDS: [Kind; 5] = [
     Kind::Service,
     Kind::SourceRangeList,
     Kind::SourceRangePolicy,
     Kind::Namespace,
+    Kind::Node,
 ];
 const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 
@@ -60,6 +61,9 @@ impl Objects {
         let client = access.client().await?;
         let mut objects = Self::new(only.unwrap_or(client.default_namespace()));
         for kind in KINDS {
+            if kind == Kind::Node && !objects.has_policies() {
+                continue;
+            }
             let mut added = Ok(());
             let namespace = only.filter(|_| kind.is_namespaced());
             let listed = api::for_each_item(&client, kind, namespace, |json| {
@@ -72,6 +76,9 @@ impl Objects {
                 match kind {
                     Kind::Service => return Err(error),
                     Kind::Namespace => objects.namespaces_fault = Some(error),
+                    Kind::Node => objects.notes.push(format!(
+                        "Nodes cannot be listed, so no policy is checked against their network: {error:#}"
+                    )),
                     _ if code == Some(StatusCode::NOT_FOUND) => {}
                     _ => return Err(error),
                 }
@@ -160,8 +167,12 @@ impl Objects {
         Ok(())
     }
 
+    fn has_policies(&self) -> bool {
+        (self.all.keys()).any(|(kind, _)| *kind == Kind::SourceRangePolicy)
+    }
+
     fn vet(&mut self) -> anyhow::Result<()> {
-        let has_policies = (self.all.keys()).any(|(kind, _)| *kind == Kind::SourceRangePolicy);
+        let has_policies = self.has_policies();
         match self.namespaces_fault.take_if(|_| has_policies) {
             Some(fault) => Err(fault.context("policies may select Namespaces by their labels")),
             None => Ok(()),

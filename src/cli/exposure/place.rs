@@ -7,8 +7,10 @@ use foldhash::HashSet;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use crate::model::{Family, ObjectId, Protocol, Service, ServicePort, parse_address};
-use crate::policy::{Cluster, FrontendKey, FrontendKind};
+use crate::model::{
+    Family, FrontendKey, FrontendKind, ObjectId, Protocol, Service, ServicePort, parse_address,
+};
+use crate::plan::Cluster;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -16,6 +18,8 @@ pub enum Door {
     LoadBalancer,
     ExternalIp,
     NodePort,
+    /// Outsiders can dial it only where the Service network is routed to the nodes.
+    ClusterIp,
 }
 
 impl Door {
@@ -24,6 +28,7 @@ impl Door {
             Self::LoadBalancer => "load-balancer",
             Self::ExternalIp => "external-ip",
             Self::NodePort => "node-port",
+            Self::ClusterIp => "cluster-ip",
         }
     }
 
@@ -32,6 +37,7 @@ impl Door {
             Self::LoadBalancer => FrontendKind::LoadBalancerIp,
             Self::ExternalIp => FrontendKind::ExternalIp,
             Self::NodePort => FrontendKind::NodePort,
+            Self::ClusterIp => FrontendKind::ClusterIp,
         }
     }
 }
@@ -125,6 +131,8 @@ pub fn places(cluster: &Cluster, id: &ObjectId, service: &Service, json: &Value)
         Some("LoadBalancer") => json["spec"]["allocateLoadBalancerNodePorts"] != false,
         other => other == Some("NodePort"),
     };
+    let has_cluster_ips =
+        json["spec"]["clusterIP"].is_string() || json["spec"]["clusterIPs"].is_array();
     let mut places = Vec::new();
     let mut add = |family, port: &ServicePort| {
         let at = |kind, address, number| Place {
@@ -159,6 +167,11 @@ pub fn places(cluster: &Cluster, id: &ObjectId, service: &Service, json: &Value)
             won.contains(&(key, FrontendKind::NodePort))
         });
         places.extend(has_node_port.then(|| at(Door::NodePort, None, port.node_port)));
+        if service.is_load_balancer {
+            // A manifest's Service has only a stand-in for its address.
+            let address = service.cluster_ips[family].filter(|_| has_cluster_ips);
+            places.push(at(Door::ClusterIp, address, Some(port.port)));
+        }
         for ingress in &ingresses {
             if ingress.address.as_ref().is_none_or(is_of_family) {
                 places.push(Place {

@@ -17,8 +17,7 @@ use serde_json::json;
 use self::filter::{Condition, Filter};
 use self::objects::ListObject;
 use super::output::{self, BAD, WARNING, counted};
-use crate::model::{Family, is_dns_subdomain};
-use crate::policy::AddressSet;
+use crate::model::{AddressSet, Family, is_dns_subdomain};
 use crate::source::api::ClusterArgs;
 use crate::source::files::place;
 

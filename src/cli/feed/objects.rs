@@ -11,7 +11,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::model::Kind;
-use crate::policy::jhash;
+use crate::plan::jhash;
 
 /// Marks a list's head and all its parts, so that the unused ones can be pruned.
 pub const LIST_LABEL: &str = "kube-sluice/list";
@@ -121,8 +121,8 @@ mod tests {
     use std::ops::Range;
 
     use super::*;
-    use crate::model::{Change, Family, Parsed, decode};
-    use crate::policy::{AddressSet, Cluster, Settings};
+    use crate::model::{AddressSet, Change, Family, Parsed, decode};
+    use crate::plan::{Cluster, Settings};
 
     struct Version {
         addresses: AddressSet,
@@ -152,7 +152,7 @@ mod tests {
             (20_000..21_000, 2),
         ];
         let mut cluster = Cluster::new(Settings::default(), true);
-        let held = |cluster: &Cluster| match cluster.list(&"feed".into()) {
+        let held = |cluster: &Cluster| match cluster.lists().addresses("feed") {
             Some(ranges) => AddressSet::clone(&ranges[Family::V4]),
             None => AddressSet::empty(Family::V4),
         };

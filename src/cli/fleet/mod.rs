@@ -155,7 +155,7 @@ impl NodeState {
             early_drop: report
                 .interfaces
                 .iter()
-                .map(|it| it.early_drop().into())
+                .map(|it| it.early_drop.clone())
                 .collect(),
             services: Some(totals.services),
             denied_packets: Some(totals.denied_packets),

@@ -1,22 +1,21 @@
 //! Remembers what the kernel's rules do with each frontend, and judges conntrack entries by
 //! that. It does no I/O.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use ipnet::IpNet;
 
+use super::list_changes::{ListChange, is_tightened};
 use super::suspects::{Concerns, Suspects, Urgency};
-use crate::host::{Host, NodePortScope};
-use crate::model::{Backend, Family, PerFamily, Protocol};
+use crate::firewall::{Arrival, Client, Guard, ListState, Lists};
+use crate::model::{Action, Backend, Family, FrontendKey, ListName, PerFamily, Protocol};
 use crate::netlink::conntrack::Flow;
-use crate::policy::{Check, Frontend, FrontendKey, Guard, ListName, NodeRules, Ranges};
+use crate::plan::{Frontend, NodeView};
 
 /// What a sweep does with one conntrack entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Disposal {
     Keep,
     /// The entry leads where the rules would no longer send it.
     Stale,
@@ -29,12 +28,16 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct Ledger {
     frontends: HashMap<FrontendKey, Served>,
-    lists: HashMap<ListName, Ranges>,
-    /// The kernel holds lists from before the restart, and we do not know what is in them.
-    lists_unknown: bool,
-    node_ports: NodePortScope,
-    own_addresses: BTreeSet<IpAddr>,
-    cluster_ranges: Vec<IpNet>,
+    /// The guards that the kernel is about to get, where they differ from those that it has.
+    expected_guards: HashMap<FrontendKey, Option<Arc<Guard>>>,
+    /// The newest, which the kernel may not have yet.
+    lists: Lists,
+    /// What has been done to each list since the kernel last had its newest version.
+    list_changes: HashMap<ListName, PerFamily<ListChange>>,
+    /// Changes that are in force, and that may concern no guard.
+    unsifted: PerFamily<HashMap<ListName, ListChange>>,
+    expected_node: Arc<NodeView>,
+    node: Arc<NodeView>,
     suspects: PerFamily<Suspects>,
     /// Until every Service and list has been told, a verdict could rest on half of the facts.
     resumed: bool,
@@ -56,12 +59,10 @@ impl Served {
             Some(serving) => (serving.clone(), None),
             None => (frontend.backends.clone(), frontend.local_backends.clone()),
         };
-        let judges_open_connections =
-            |guard: &Arc<Guard>| checks(guard).any(|check| check.judges_open_connections);
         Self {
             backends,
             local_backends,
-            guard: frontend.guard.clone().filter(judges_open_connections),
+            guard: guard_of_open_connections(frontend),
         }
     }
 
@@ -73,6 +74,12 @@ impl Served {
         let holds = |list: &Arc<[Backend]>| list.binary_search(&server).is_ok();
         holds(&self.backends) || self.local_backends.as_ref().is_some_and(holds)
     }
+}
+
+fn guard_of_open_connections(frontend: &Frontend) -> Option<Arc<Guard>> {
+    let guard = frontend.guard.as_ref()?;
+    let mut actions = [Action::Enforce, Action::Audit].into_iter();
+    (actions.any(|it| guard.judges_open_connections(it))).then(|| guard.clone())
 }
 
 /// Compares a frontend's old and new values. One port's frontends come in a row and share their
@@ -102,12 +109,45 @@ impl<T: ?Sized> Comparison<T> {
 }
 
 impl Ledger {
+    pub fn expect_guards(&mut self, frontends: &[Frontend]) {
+        for frontend in frontends {
+            let Some(served) = self.frontends.get(&frontend.key) else {
+                continue;
+            };
+            let guard = guard_of_open_connections(frontend);
+            if guard.as_ref().map(Arc::as_ptr) == served.guard.as_ref().map(Arc::as_ptr) {
+                self.expected_guards.remove(&frontend.key);
+            } else {
+                self.expected_guards.insert(frontend.key, guard);
+            }
+        }
+    }
+
+    pub fn expect_list(&mut self, name: ListName, state: ListState) {
+        let changes = self.list_changes.entry(name.clone()).or_default();
+        for family in Family::ALL {
+            changes[family] |= ListChange::between(self.lists.get(&name), &state, family);
+        }
+        self.lists.set(name, state);
+    }
+
+    pub fn expect_node(&mut self, node: Arc<NodeView>) {
+        self.expected_node = node;
+    }
+
     pub fn service_changed(&mut self, old: &[Frontend], new: &[Frontend]) {
         let mut backends_stay = Comparison::new(all_stay);
         let mut local_backends_stay = Comparison::new(all_stay);
         let mut same_guard = Comparison::new(Guard::eq);
         for frontend in new {
-            let (key, is) = (frontend.key, Served::new(frontend));
+            let key = frontend.key;
+            let is = Served::new(frontend);
+            let expected = self.expected_guards.get(&key);
+            if expected.is_some_and(|it| {
+                it.as_ref().map(Arc::as_ptr) == is.guard.as_ref().map(Arc::as_ptr)
+            }) {
+                self.expected_guards.remove(&key);
+            }
             let was = self.frontends.insert(key, is.clone());
             let lost_backend = was.as_ref().is_some_and(|was| {
                 let local = match (&was.local_backends, &is.local_backends) {
@@ -119,6 +159,7 @@ impl Ledger {
             let was_guard = was.as_ref().and_then(|was| was.guard.as_ref());
             let new_guard = (is.guard.as_ref())
                 .is_some_and(|new| !was_guard.is_some_and(|old| same_guard.holds(old, new)));
+            let was_served = was.is_some();
             // Packets that came while nothing served them may have left untranslated entries.
             let opened = was.is_none_or(|was| was.backends.is_empty() && !is.backends.is_empty());
             let udp = key.protocol == Protocol::Udp;
@@ -127,7 +168,9 @@ impl Ledger {
                 handshakes: !udp && (opened || lost_backend),
                 sources: new_guard,
             };
-            let urgency = if udp || opened || new_guard {
+            let urgency = if new_guard && was_served {
+                Urgency::Immediate
+            } else if udp || opened || new_guard {
                 Urgency::Prompt
             } else {
                 Urgency::Leisurely
@@ -146,6 +189,7 @@ impl Ledger {
 
     pub fn remove_frontend(&mut self, key: FrontendKey) {
         self.frontends.remove(&key);
+        self.expected_guards.remove(&key);
         // This one is kept before `resume` too, because nothing else remembers the frontend.
         match key.protocol {
             Protocol::Udp => self.suspects[key.family()].add(key, Concerns::UDP, Urgency::Prompt),
@@ -159,37 +203,65 @@ impl Ledger {
         }
     }
 
-    pub fn list_changed(&mut self, name: &ListName, ranges: Option<Ranges>) {
-        for family in Family::ALL {
-            let (old, new) = (self.lists.get(name), ranges.as_ref());
-            if old.map(|it| &it[family]) != new.map(|it| &it[family]) {
-                self.suspects[family].add_list(name);
-            }
-        }
-        match ranges {
-            Some(ranges) => self.lists.insert(name.clone(), ranges),
-            None => self.lists.remove(name),
+    /// `in_force` is the version that the kernel has, if that is known.
+    pub fn list_changed(&mut self, name: &ListName, in_force: Option<&ListState>) {
+        let Some(&changes) = self.list_changes.get(name) else {
+            return;
         };
-    }
-
-    pub fn set_lists_readable(&mut self, readable: bool) {
-        if std::mem::replace(&mut self.lists_unknown, !readable) && readable {
-            self.suspect_everything();
-        }
-    }
-
-    pub fn set_node(&mut self, rules: &NodeRules, host: &Host) {
-        let before = std::mem::replace(&mut self.node_ports, host.node_port_scope(rules));
         for family in Family::ALL {
-            if before.of(family) != self.node_ports.of(family) {
-                self.suspects[family].add_former_node_port_addresses(before.of(family));
+            if changes[family] != ListChange::default() {
+                *self.unsifted[family].entry(name.clone()).or_default() |= changes[family];
             }
         }
-        self.own_addresses = host.addresses();
-        let cluster_ranges = [&rules.node_sources[..], &rules.pod_sources].concat();
-        let before = std::mem::replace(&mut self.cluster_ranges, cluster_ranges);
-        if before.iter().any(|it| !self.cluster_ranges.contains(it)) {
-            self.suspect_everything();
+        if in_force.is_some_and(|it| it.is_same_version(self.lists.get(name))) {
+            self.list_changes.remove(name);
+        }
+    }
+
+    pub fn has_unsifted_lists(&self) -> bool {
+        Family::ALL
+            .into_iter()
+            .any(|it| !self.unsifted[it].is_empty())
+    }
+
+    /// Suspects the frontends whose guards the lists' changes have tightened. It visits every
+    /// frontend, so it is left to the sweeping thread.
+    pub fn sift_lists(&mut self) {
+        if !self.has_unsifted_lists() {
+            return;
+        }
+        let changes = std::mem::take(&mut self.unsifted);
+        let mut known = HashMap::default();
+        for (&key, served) in &self.frontends {
+            let Some(guard) = &served.guard else { continue };
+            let family = key.family();
+            let is_tightened = || {
+                guard
+                    .tests()
+                    .any(|test| is_tightened(test, &changes[family]))
+            };
+            if *known
+                .entry((Arc::as_ptr(guard), family))
+                .or_insert_with(is_tightened)
+            {
+                self.suspects[family].add(key, Concerns::SOURCES, Urgency::Immediate);
+            }
+        }
+    }
+
+    pub fn node_changed(&mut self, node: Arc<NodeView>) {
+        let old = std::mem::replace(&mut self.node, node);
+        let (was, is) = (&old.sources, &self.node.sources);
+        for family in Family::ALL {
+            let suspects = &mut self.suspects[family];
+            if old.node_port_addresses[family] != self.node.node_port_addresses[family] {
+                suspects.add_former_node_port_addresses(&old.node_port_addresses[family]);
+            }
+            let (_, former_nodes) = was.nodes[family].changes_to(&is.nodes[family]);
+            let (_, former_pods) = was.pods[family].changes_to(&is.pods[family]);
+            if !former_nodes.is_empty() || !former_pods.is_empty() || was.uplinks != is.uplinks {
+                suspects.add_all_sources();
+            }
         }
     }
 
@@ -231,18 +303,19 @@ impl Ledger {
         self.suspects[family].merge(suspects);
     }
 
-    pub fn judge(&self, flow: &Flow, suspects: &Suspects) -> Verdict {
-        let (address, protocol, port) = (flow.dialled.ip(), flow.protocol, flow.dialled.port());
-        let by_address = FrontendKey {
-            address,
-            protocol,
-            port,
-        };
-        let node_port = FrontendKey::node_port(Family::of(address), protocol, port);
-        let on_node_port_address = self.node_ports.contains(address);
-        let served_at = |key| self.frontends.get_key_value(&key);
-        let served =
-            served_at(by_address).or_else(|| served_at(node_port).filter(|_| on_node_port_address));
+    /// `link_to` gives the link that leads to a client, since an entry does not record the one that
+    /// its packets come by. It is asked only where that decides.
+    pub fn judge(
+        &self,
+        flow: &Flow,
+        suspects: &Suspects,
+        link_to: impl FnOnce(IpAddr) -> Option<String>,
+    ) -> Disposal {
+        let dialled = FrontendKey::new(flow.dialled, flow.protocol);
+        let node_port_addresses = &self.node.node_port_addresses;
+        let served = dialled.resolve(node_port_addresses, |key| {
+            self.frontends.get_key_value(&key)
+        });
 
         let concerns_of = |key| {
             let served = self.frontends.get(&key);
@@ -252,16 +325,20 @@ impl Ledger {
                 None => suspects.concerns_of_named(&key),
             }
         };
-        let mut concerns = concerns_of(by_address);
-        if on_node_port_address || suspects.was_node_port_address(address) {
-            concerns |= concerns_of(node_port);
+        let mut concerns = concerns_of(dialled);
+        if node_port_addresses.contains(dialled.address)
+            || suspects.was_node_port_address(dialled.address)
+        {
+            concerns |= concerns_of(dialled.as_node_port());
         }
 
         let by_source = match served {
-            Some((key, served)) if concerns.sources => self.judge_source(flow, *key, served),
-            _ => Verdict::Keep,
+            Some((key, served)) if concerns.sources => {
+                self.judge_source(flow, *key, served, link_to)
+            }
+            _ => Disposal::Keep,
         };
-        let may_be_stale = match protocol {
+        let may_be_stale = match flow.protocol {
             Protocol::Udp => concerns.udp,
             // A SYN's retransmissions follow its entry, wherever that leads.
             Protocol::Tcp | Protocol::Sctp => concerns.handshakes && !flow.answered,
@@ -272,45 +349,51 @@ impl Ledger {
             None => flow.is_translated(),
         };
         if may_be_stale && misdirected {
-            Verdict::Stale
+            Disposal::Stale
         } else {
             by_source
         }
     }
 
-    fn judge_source(&self, flow: &Flow, key: FrontendKey, served: &Served) -> Verdict {
-        let source = flow.client.ip();
-        let Some(guard) = served.guard.as_deref() else {
-            return Verdict::Keep;
+    fn judge_source(
+        &self,
+        flow: &Flow,
+        key: FrontendKey,
+        served: &Served,
+        link_to: impl FnOnce(IpAddr) -> Option<String>,
+    ) -> Disposal {
+        let Some(guard) = self.expected_guards.get(&key).unwrap_or(&served.guard) else {
+            return Disposal::Keep;
         };
         if flow.closed || flow.dialled.ip().is_loopback() {
-            return Verdict::Keep;
+            return Disposal::Keep;
         }
-        // An entry does not record the interface that its packets arrive on, so a pod's address
-        // counts as the cluster's own wherever it comes from.
-        let is_cluster_source = self.own_addresses.contains(&source)
-            || self.cluster_ranges.iter().any(|it| it.contains(&source));
-        let passes = |check: &Check| {
-            if self.lists_unknown {
-                return check.admits(source);
+        let address = flow.client.ip();
+        let judge = |arrival: Arrival| {
+            let client = Client { address, arrival };
+            let standing = self.expected_node.sources.standing(client);
+            let fails = |action| {
+                let mut findings = guard.findings(action, address, standing, &self.lists);
+                guard.judges_open_connections(action)
+                    && findings.any(|it| !it.admits && it.is_certain(&self.lists))
+            };
+            if fails(Action::Enforce) {
+                Disposal::Excluded
+            } else if fails(Action::Audit) {
+                Disposal::Audited(key)
+            } else {
+                Disposal::Keep
             }
-            check.passes(source, is_cluster_source, |name| {
-                self.lists.get(name).cloned()
-            })
         };
-        let fails = |check: &Check| check.judges_open_connections && !passes(check);
-        if fails(&guard.enforced) {
-            Verdict::Excluded
-        } else if fails(&guard.audited) {
-            Verdict::Audited(key)
-        } else {
-            Verdict::Keep
+        let from_outside = judge(Arrival::Outside);
+        if from_outside == Disposal::Keep || from_outside == judge(Arrival::Innermost) {
+            return from_outside;
+        }
+        match link_to(address) {
+            Some(link) => judge(Arrival::Link(&link)),
+            None => judge(Arrival::ByAddress),
         }
     }
-}
-
-pub(super) fn checks(guard: &Guard) -> impl Iterator<Item = &Check> {
-    [&guard.enforced, &guard.audited].into_iter()
 }
 
 /// Whether every backend of the first sorted list is in the second.

@@ -4,6 +4,7 @@
 //! an entry can keep a flow on a pod that is gone, or keep a client in that a guard now excludes.
 
 mod ledger;
+mod list_changes;
 mod suspects;
 mod sweeper;
 #[cfg(test)]
@@ -15,15 +16,19 @@ use std::thread;
 
 use anyhow::Context;
 
-use crate::host::Host;
+use crate::firewall::ListState;
+use crate::model::{FrontendKey, ListName};
 use crate::observe::Observer;
-use crate::policy::{Frontend, FrontendKey, ListName, NodeRules, Ranges};
-use ledger::Ledger;
+use crate::plan::{Frontend, NodeView};
+#[cfg(test)]
+pub use ledger::Disposal;
+pub use ledger::Ledger;
 use sweeper::Sweeper;
 
 /// A handle on the cleaning thread, which ends when this is dropped.
 ///
-/// Each change is told after the kernel has acknowledged it. No method waits for a sweep.
+/// Guards and lists are told before the kernel has them, so that no connection is cut which they
+/// admit. The rest is told afterwards, and starts the sweeps. No method waits for one.
 pub struct Cleaner {
     ledger: SharedLedger,
     wake: SyncSender<()>,
@@ -54,18 +59,24 @@ impl Cleaner {
         self.tell(|ledger| keys.into_iter().for_each(|key| ledger.remove_frontend(key)));
     }
 
-    /// A list that is `None`, or was never told, is empty.
-    pub fn list_changed(&self, name: &ListName, ranges: Option<Ranges>) {
-        self.tell(|ledger| ledger.list_changed(name, ranges));
+    pub fn expect_guards(&self, frontends: &[Frontend]) {
+        self.tell(|ledger| ledger.expect_guards(frontends));
     }
 
-    /// While lists cannot be read, no connection is cut on account of one.
-    pub fn set_lists_readable(&self, readable: bool) {
-        self.tell(|ledger| ledger.set_lists_readable(readable));
+    pub fn expect_list(&self, name: ListName, state: ListState) {
+        self.tell(|ledger| ledger.expect_list(name, state));
     }
 
-    pub fn set_node(&self, rules: &NodeRules, host: &Host) {
-        self.tell(|ledger| ledger.set_node(rules, host));
+    pub fn list_changed(&self, name: &ListName, in_force: Option<&ListState>) {
+        self.tell(|ledger| ledger.list_changed(name, in_force));
+    }
+
+    pub fn expect_node(&self, node: Arc<NodeView>) {
+        self.tell(|ledger| ledger.expect_node(node));
+    }
+
+    pub fn node_changed(&self, node: Arc<NodeView>) {
+        self.tell(|ledger| ledger.node_changed(node));
     }
 
     /// Has every frontend's entries judged. No sweep runs before the first call, which must come
@@ -79,7 +90,7 @@ impl Cleaner {
         let mut ledger = self.ledger.lock();
         let before = ledger.urgency();
         change(&mut ledger);
-        if ledger.urgency() > before {
+        if ledger.urgency() > before || ledger.has_unsifted_lists() {
             // If the channel is full, the thread is about to wake anyway.
             _ = self.wake.try_send(());
         }

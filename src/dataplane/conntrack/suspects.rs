@@ -3,12 +3,11 @@
 use std::net::IpAddr;
 use std::ops::BitOrAssign;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
-use super::ledger::checks;
-use crate::model::Protocol;
+use crate::firewall::Guard;
+use crate::model::{AddressSet, FrontendKey, Protocol};
 use crate::netlink::conntrack::Selection;
-use crate::policy::{AddressSet, FrontendKey, Guard, ListName};
 
 /// Which of a frontend's entries may have to go.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -26,6 +25,11 @@ impl Concerns {
         udp: true,
         handshakes: false,
         sources: false,
+    };
+    pub const SOURCES: Self = Self {
+        udp: false,
+        handshakes: false,
+        sources: true,
     };
     pub const HANDSHAKES: Self = Self {
         udp: false,
@@ -48,9 +52,11 @@ pub enum Urgency {
     /// cluster such a backend departs all the time, and strands a handshake only rarely.
     Leisurely,
     Prompt,
+    /// A guard or a list has changed, so a client may be connected who should not be.
+    Immediate,
 }
 
-/// The changes in one IP family. They are merged by frontend and by list, so they stay bounded.
+/// The changes in one IP family. They are merged by frontend, so they stay bounded.
 #[derive(Debug, Default)]
 pub struct Suspects {
     /// `None` while nothing has changed.
@@ -58,9 +64,10 @@ pub struct Suspects {
     /// The concerns of all frontends together.
     pub all_concerns: Concerns,
     frontends: HashMap<FrontendKey, Concerns>,
-    lists: HashSet<ListName>,
     /// Where NodePorts answered before they moved. It makes every NodePort a suspect.
     former_node_port_addresses: Option<AddressSet>,
+    /// Somebody is no longer one of the cluster's own.
+    all_sources: bool,
     everything: bool,
 }
 
@@ -71,21 +78,21 @@ impl Suspects {
         self.urgency = self.urgency.max(Some(urgency));
     }
 
-    pub fn add_list(&mut self, name: &ListName) {
-        self.lists.insert(name.clone());
-        self.urgency = Some(Urgency::Prompt);
+    pub fn add_all_sources(&mut self) {
+        self.all_sources = true;
+        self.urgency = self.urgency.max(Some(Urgency::Prompt));
     }
 
     pub fn add_former_node_port_addresses(&mut self, addresses: &AddressSet) {
         let former = self.former_node_port_addresses.take();
         let former = former.map_or_else(|| addresses.clone(), |it| it.union(addresses));
         self.former_node_port_addresses = Some(former);
-        self.urgency = Some(Urgency::Prompt);
+        self.urgency = self.urgency.max(Some(Urgency::Prompt));
     }
 
     pub fn add_everything(&mut self) {
         self.everything = true;
-        self.urgency = Some(Urgency::Prompt);
+        self.urgency = self.urgency.max(Some(Urgency::Prompt));
     }
 
     pub fn merge(&mut self, other: Self) {
@@ -95,14 +102,14 @@ impl Suspects {
         if let Some(addresses) = &other.former_node_port_addresses {
             self.add_former_node_port_addresses(addresses);
         }
-        self.lists.extend(other.lists);
+        self.all_sources |= other.all_sources;
         self.everything |= other.everything;
         self.urgency = self.urgency.max(other.urgency);
     }
 
     /// If so, `all_concerns` is complete only once every frontend has been added to it.
     pub fn reach_beyond_named_frontends(&self) -> bool {
-        self.everything || !self.lists.is_empty() || self.former_node_port_addresses.is_some()
+        self.everything || self.all_sources || self.former_node_port_addresses.is_some()
     }
 
     /// The concerns about a frontend that is no longer served.
@@ -119,11 +126,7 @@ impl Suspects {
                 Protocol::Tcp | Protocol::Sctp => Concerns::HANDSHAKES,
             };
         }
-        concerns.sources |= guard.is_some_and(|guard| {
-            let tests = checks(guard).flat_map(|check| &check.tests);
-            let mut lists = tests.flat_map(|test| test.lists.iter());
-            self.everything || lists.any(|name| self.lists.contains(name))
-        });
+        concerns.sources |= guard.is_some() && (self.everything || self.all_sources);
         concerns
     }
 

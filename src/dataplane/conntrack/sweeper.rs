@@ -9,29 +9,26 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::SharedLedger;
-use super::ledger::Verdict;
+use super::ledger::Disposal;
 use super::suspects::{Suspects, Urgency};
-use crate::model::Family;
+use crate::model::{Family, FrontendKey};
 use crate::netlink::conntrack::{Conntrack, Flow};
+use crate::netlink::route::Routes;
 use crate::observe::Observer;
-use crate::policy::FrontendKey;
 
 /// Lets a packet that met the old rules finish making its entry, and a burst of changes gather.
 const SETTLING: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
-/// The ledger hears of a widened guard a little after the kernel, which may have admitted a new
-/// client meanwhile. So an excluded connection is judged again after this long, and only then cut.
-const SECOND_OPINION: Duration = Duration::from_millis(100);
-/// Excluded connections beyond this many are cut at once, which bounds a sweep's memory.
-const MOST_HELD: usize = 8192;
 const MOST_AUDITED_SOURCES: usize = 4096;
 /// Keeps one busy frontend from using up the whole allowance.
 const MOST_AUDITED_SOURCES_PER_FRONTEND: usize = 256;
 
 /// How long after a sweep the next may begin. Each walks the kernel's whole table, so the rest
 /// grows with a sweep's duration, until it would leave a flow stranded for too long.
-fn rest(urgency: Urgency, last_sweep: Duration) -> Duration {
+fn rest(urgency: Urgency, (last_urgency, last_sweep): (Urgency, Duration)) -> Duration {
     match urgency {
+        Urgency::Immediate if last_urgency == Urgency::Immediate => last_sweep,
+        Urgency::Immediate => Duration::ZERO,
         Urgency::Prompt => {
             (last_sweep * 4).clamp(Duration::from_millis(500), Duration::from_secs(10))
         }
@@ -39,6 +36,12 @@ fn rest(urgency: Urgency, last_sweep: Duration) -> Duration {
             (last_sweep * 100).clamp(Duration::from_secs(1), Duration::from_secs(30))
         }
     }
+}
+
+enum Progress {
+    Finished,
+    /// A client may be connected who should not be, which cannot wait for this sweep's end.
+    GaveWay,
 }
 
 pub struct Sweeper {
@@ -49,24 +52,37 @@ pub struct Sweeper {
 impl Sweeper {
     /// Runs until the sending end of `woken` is dropped.
     pub fn run(&self, woken: &Receiver<()>) {
-        let mut last_sweep: Option<(Instant, Duration)> = None;
+        let mut last_sweep: Option<(Instant, (Urgency, Duration))> = None;
         loop {
-            let urgency = self.ledger.lock().urgency();
+            let urgency = self.urgency();
             let wait = match (urgency, last_sweep) {
                 (None, _) => Duration::MAX,
                 (Some(_), None) => Duration::ZERO,
-                (Some(urgency), Some((ended, took))) => {
-                    rest(urgency, took).saturating_sub(ended.elapsed())
+                (Some(urgency), Some((ended, last))) => {
+                    rest(urgency, last).saturating_sub(ended.elapsed())
                 }
             };
-            if wait.is_zero() {
-                sleep(SETTLING);
+            if let Some(urgency) = urgency
+                && wait.is_zero()
+            {
+                // Guards and lists are told only once no packet can meet the old ones.
+                if urgency != Urgency::Immediate {
+                    sleep(SETTLING);
+                }
                 let took = self.sweep_until_it_works();
-                last_sweep = Some((Instant::now(), took));
+                if !took.is_zero() {
+                    last_sweep = Some((Instant::now(), (urgency, took)));
+                }
             } else if woken.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected) {
                 return;
             }
         }
+    }
+
+    fn urgency(&self) -> Option<Urgency> {
+        let mut ledger = self.ledger.lock();
+        ledger.sift_lists();
+        ledger.urgency()
     }
 
     /// Returns the time that was spent on the table.
@@ -87,53 +103,72 @@ impl Sweeper {
     }
 
     fn sweep(&self, family: Family) -> io::Result<Duration> {
-        let suspects = self.ledger.lock().take_suspects(family);
+        let mut suspects = self.ledger.lock().take_suspects(family);
         if suspects.selections().is_empty() {
             return Ok(Duration::ZERO);
         }
+        let started = Instant::now();
         let outcome = self.delete_and_report(family, &suspects);
-        if outcome.is_err() {
+        if !matches!(outcome, Ok(Progress::Finished)) {
+            // So it gives way only once.
+            suspects.urgency = Some(Urgency::Immediate);
             self.ledger.lock().restore_suspects(family, suspects);
         }
-        outcome
+        outcome.map(|_| started.elapsed())
     }
 
     /// Deletes on a second socket while the first still streams, so the table is never in memory.
-    fn delete_and_report(&self, family: Family, suspects: &Suspects) -> io::Result<Duration> {
+    fn delete_and_report(&self, family: Family, suspects: &Suspects) -> io::Result<Progress> {
         let started = Instant::now();
-        // The ledger is asked anew for each entry, since a backend may come during a long sweep.
-        let judge = |flow: &Flow| self.ledger.lock().judge(flow, suspects);
-        let (mut reader, mut deleter) = (Conntrack::open()?, Conntrack::open()?);
-        let (mut stale, mut excluded) = (0, 0);
-        let mut held = Vec::new();
+        let mut reader = Conntrack::open()?;
+        let mut deleter = Conntrack::open()?;
+        let mut routes = Routes::open()?;
+        // The ledger is asked anew for each entry, since a backend may come during a long sweep. A
+        // route is looked up between two such questions, so that the sync loop never waits for it.
+        let mut judge = |flow: &Flow| {
+            let mut needs_link = false;
+            let ask = |_| {
+                needs_link = true;
+                None
+            };
+            let disposal = self.ledger.lock().judge(flow, suspects, ask);
+            if !needs_link {
+                return io::Result::Ok(disposal);
+            }
+            let link = routes.link_to(flow.client.ip())?;
+            Ok(self.ledger.lock().judge(flow, suspects, |_| link))
+        };
+        let mut stale = 0;
+        let mut excluded = 0;
         let mut audited = AuditedSources::default();
         let mut act = |flow: Flow| {
-            match judge(&flow) {
-                Verdict::Keep => {}
-                Verdict::Stale => stale += u64::from(deleter.delete(&flow)?),
-                Verdict::Excluded if held.len() < MOST_HELD => held.push(flow),
-                Verdict::Excluded => excluded += u64::from(deleter.delete(&flow)?),
-                Verdict::Audited(frontend) => audited.add(frontend, flow.client.ip()),
+            match judge(&flow)? {
+                Disposal::Keep => {}
+                Disposal::Stale => stale += u64::from(deleter.delete(&flow)?),
+                Disposal::Excluded => excluded += u64::from(deleter.delete(&flow)?),
+                Disposal::Audited(frontend) => audited.add(frontend, flow.client.ip()),
             }
             io::Result::Ok(())
         };
-        let mut outcome = Ok(());
+        let must_give_way = || {
+            suspects.urgency != Some(Urgency::Immediate)
+                && self.urgency() == Some(Urgency::Immediate)
+        };
+        let mut outcome = Ok(Progress::Finished);
         for selection in suspects.selections() {
-            reader.for_each(family, selection, |flow| {
-                if outcome.is_ok() {
-                    outcome = act(flow);
-                }
+            reader.for_each_while(family, selection, |flow| {
+                outcome = act(flow).map(|()| match must_give_way() {
+                    true => Progress::GaveWay,
+                    false => Progress::Finished,
+                });
+                matches!(outcome, Ok(Progress::Finished))
             })?;
+            if !matches!(outcome, Ok(Progress::Finished)) {
+                break;
+            }
         }
-        outcome?;
         let duration = started.elapsed();
 
-        if !held.is_empty() {
-            sleep(SECOND_OPINION);
-        }
-        for flow in held.iter().filter(|it| judge(it) == Verdict::Excluded) {
-            excluded += u64::from(deleter.delete(flow)?);
-        }
         if excluded > 0 {
             tracing::info!(
                 %family,
@@ -145,7 +180,7 @@ impl Sweeper {
         tracing::debug!(%family, stale, excluded, ?duration, "swept the conntrack table");
         self.observer
             .conntrack_pass(family, duration, stale + excluded);
-        Ok(duration)
+        outcome
     }
 }
 

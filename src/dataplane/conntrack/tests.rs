@@ -1,17 +1,15 @@
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::ledger::Verdict::{Audited, Excluded, Keep, Stale};
-use super::ledger::{Ledger, Verdict};
+use super::ledger::Disposal::{Audited, Excluded, Keep, Stale};
+use super::ledger::{Disposal, Ledger};
 use super::suspects::Urgency;
-use crate::host::{Host, Link};
+use crate::firewall::fixtures::{self, guard, of_policy, ranges};
+use crate::firewall::{LinkPattern, ListState, Role, Test};
 use crate::model::Protocol::{Tcp, Udp};
-use crate::model::{Backend, Family, PerFamily, Protocol};
+use crate::model::{Action, Backend, Family, FrontendKey, FrontendKind, PerFamily, Protocol};
 use crate::netlink::conntrack::{Flow, Selection};
-use crate::policy::{
-    AddressSet, Check, Effect, Frontend, FrontendKey, FrontendKind, Guard, ListTest, NodeRules,
-    Ranges,
-};
+use crate::plan::{Frontend, HostView, NodeRules, NodeView, OutsideLink, PodTest};
 
 const SERVICE: &str = "10.96.0.10:53";
 const POD: &str = "10.244.0.2:5353";
@@ -39,37 +37,30 @@ fn frontend(protocol: Protocol, address: &str, backends: &[&str]) -> Frontend {
     }
 }
 
-fn guarded(enforced: Check, audited: Check) -> Frontend {
+fn guarded(tests: impl IntoIterator<Item = Test>) -> Frontend {
     Frontend {
-        guard: Some(Arc::new(Guard { enforced, audited })),
+        guard: Some(guard(tests)),
         ..frontend(Tcp, SERVICE, &[POD])
     }
 }
 
-fn ranges(range: &str) -> Ranges {
-    PerFamily::from_fn(|family| Arc::new(AddressSet::new(family, [range.parse().unwrap()])))
-}
-
-fn admitting(range: &str, judges_open_connections: bool) -> Check {
-    Check {
-        admitted: PerFamily::from_fn(|family| Some(ranges(range)[family].clone())),
+fn admitting(range: &str, action: Action, judges_open_connections: bool) -> Test {
+    Test {
+        action,
         judges_open_connections,
-        tests: Vec::new(),
+        ..fixtures::admitting(&ranges(&[range]))
     }
 }
 
-fn policy(effect: Effect, list: &str) -> Check {
-    let test = ListTest {
-        effect,
-        lists: [list.into()].into(),
-        own: None,
-        from_policy: true,
-    };
-    Check {
-        judges_open_connections: true,
-        tests: vec![test],
-        ..Check::default()
-    }
+fn policy(role: Role, list: &str) -> Test {
+    of_policy(role, &[list.into()], &[])
+}
+
+fn edit_list(ledger: &mut Ledger, name: &str, range: &str) {
+    let state = ListState::of_addresses(ranges(&[range]));
+    ledger.expect_list(name.into(), state.clone());
+    ledger.list_changed(&name.into(), Some(&state));
+    ledger.sift_lists();
 }
 
 fn flow(protocol: Protocol, dialled: &str, server: &str) -> Flow {
@@ -94,15 +85,24 @@ fn connection_from(client: &str) -> Flow {
     }
 }
 
-fn host(address: &str) -> Host {
-    let link = Link {
-        addresses: vec![address.parse().unwrap()],
-        ..Link::default()
+fn set_node(ledger: &mut Ledger, rules: NodeRules, address: &str) {
+    let host = HostView {
+        own_addresses: [address.parse().unwrap()].into(),
+        outside_links: vec![OutsideLink {
+            name: "eth0".into(),
+            ..OutsideLink::default()
+        }],
+        ..HostView::default()
     };
-    Host {
-        ipv6: true,
-        links: vec![link],
-    }
+    let node = Arc::new(NodeView::new(rules, host));
+    ledger.expect_node(node.clone());
+    ledger.node_changed(node);
+}
+
+/// Pods are in 10.244.0.0/16.
+fn link_to(client: IpAddr) -> Option<String> {
+    let is_pod = ranges(&["10.244.0.0/16"]).contains(client);
+    Some(if is_pod { "veth1" } else { "eth0" }.into())
 }
 
 /// A ledger that serves these frontends, and has had its first sweep.
@@ -115,7 +115,7 @@ fn serving(frontends: &[Frontend]) -> Ledger {
 }
 
 /// The next sweep's verdicts. An entry that none of its dumps would hold is kept.
-fn sweep<const N: usize>(ledger: &mut Ledger, flows: [Flow; N]) -> [Verdict; N] {
+fn sweep<const N: usize>(ledger: &mut Ledger, flows: [Flow; N]) -> [Disposal; N] {
     let suspects = ledger.take_suspects(Family::V4);
     flows.map(|flow| {
         let dumped = suspects.selections().iter().any(|it| match it {
@@ -125,7 +125,7 @@ fn sweep<const N: usize>(ledger: &mut Ledger, flows: [Flow; N]) -> [Verdict; N] 
             Selection::Translated => flow.is_translated(),
         });
         if dumped {
-            ledger.judge(&flow, &suspects)
+            ledger.judge(&flow, &suspects, link_to)
         } else {
             Keep
         }
@@ -188,9 +188,15 @@ fn a_backend_that_returns_during_a_sweep_keeps_its_flows() {
     let mut ledger = serving(&served);
     ledger.service_changed(&served, &empty);
     let suspects = ledger.take_suspects(Family::V4);
-    assert_eq!(ledger.judge(&flow(Udp, SERVICE, POD), &suspects), Stale);
+    assert_eq!(
+        ledger.judge(&flow(Udp, SERVICE, POD), &suspects, link_to),
+        Stale
+    );
     ledger.service_changed(&empty, &served);
-    assert_eq!(ledger.judge(&flow(Udp, SERVICE, POD), &suspects), Keep);
+    assert_eq!(
+        ledger.judge(&flow(Udp, SERVICE, POD), &suspects, link_to),
+        Keep
+    );
 }
 
 #[test]
@@ -199,9 +205,9 @@ fn a_node_port_claims_only_flows_to_its_addresses() {
     let (first, second) = ("192.0.2.1:30053", "192.0.2.2:30053");
     let flows = [(first, POD), (first, OTHER_POD), (second, second)];
     let flows = flows.map(|(dialled, server)| flow(Udp, dialled, server));
-    ledger.set_node(&NodeRules::default(), &host("192.0.2.1"));
+    set_node(ledger, NodeRules::default(), "192.0.2.1");
     assert_eq!(sweep(ledger, flows), [Keep, Stale, Keep]);
-    ledger.set_node(&NodeRules::default(), &host("192.0.2.2"));
+    set_node(ledger, NodeRules::default(), "192.0.2.2");
     assert_eq!(sweep(ledger, flows), [Stale, Stale, Stale]);
 }
 
@@ -212,7 +218,7 @@ fn an_address_frontend_outranks_a_node_port() {
         frontend(Udp, "0.0.0.0:30053", &[POD]),
         frontend(Udp, external, &[OTHER_POD]),
     ]);
-    ledger.set_node(&NodeRules::default(), &host("192.0.2.1"));
+    set_node(ledger, NodeRules::default(), "192.0.2.1");
     let flows = [flow(Udp, external, POD), flow(Udp, external, OTHER_POD)];
     assert_eq!(sweep(ledger, flows), [Stale, Keep]);
 }
@@ -243,14 +249,18 @@ fn a_frontend_that_another_service_has_taken_outlasts_its_old_owner() {
 
 #[test]
 fn a_narrowed_guard_cuts_names_or_leaves_an_open_connection_as_its_checks_say() {
-    let narrow = |judges| admitting("192.0.2.0/25", judges);
+    let narrow = |action, judges| admitting("192.0.2.0/25", action, judges);
+    let lenient = || narrow(Action::Enforce, false);
     let key = frontend(Tcp, SERVICE, &[]).key;
     for (new, verdict) in [
-        (guarded(narrow(true), Check::default()), Excluded),
-        (guarded(narrow(false), narrow(true)), Audited(key)),
-        (guarded(narrow(false), Check::default()), Keep),
+        (guarded([narrow(Action::Enforce, true)]), Excluded),
+        (
+            guarded([lenient(), narrow(Action::Audit, true)]),
+            Audited(key),
+        ),
+        (guarded([lenient()]), Keep),
     ] {
-        let old = [guarded(admitting("192.0.2.0/24", true), Check::default())];
+        let old = [guarded([admitting("192.0.2.0/24", Action::Enforce, true)])];
         let ledger = &mut serving(&old);
         ledger.service_changed(&old, &[new]);
         let flows = ["192.0.2.9", "192.0.2.200"].map(connection_from);
@@ -260,13 +270,14 @@ fn a_narrowed_guard_cuts_names_or_leaves_an_open_connection_as_its_checks_say() 
 
 #[test]
 fn an_edited_list_cuts_outsiders_and_spares_the_clusters_own_sources() {
-    let ledger = &mut serving(&[guarded(policy(Effect::Deny, "feed"), Check::default())]);
+    let ledger = &mut serving(&[guarded([policy(Role::Deny, "feed")])]);
     let rules = NodeRules {
-        node_sources: vec!["10.0.0.0/24".parse().unwrap()],
-        pod_sources: vec!["10.244.0.0/16".parse().unwrap()],
+        node_sources: ranges(&["10.0.0.0/24"]),
+        pod_sources: ranges(&["10.244.0.0/16"]),
         ..NodeRules::default()
     };
-    ledger.set_node(&rules, &host("10.1.0.1"));
+    set_node(ledger, rules, "10.1.0.1");
+    sweep(ledger, []);
     let flows = [
         "10.9.9.9",
         "10.0.0.12",
@@ -276,25 +287,61 @@ fn an_edited_list_cuts_outsiders_and_spares_the_clusters_own_sources() {
     ];
     let flows = flows.map(connection_from);
 
-    ledger.list_changed(&"unused".into(), Some(ranges("10.0.0.0/8")));
+    edit_list(ledger, "unused", "10.0.0.0/8");
     assert_eq!(ledger.take_suspects(Family::V4).selections(), []);
-    ledger.list_changed(&"feed".into(), Some(ranges("10.0.0.0/8")));
+    edit_list(ledger, "feed", "10.0.0.0/8");
     assert_eq!(sweep(ledger, flows), [Excluded, Keep, Keep, Keep, Keep]);
+}
+
+#[test]
+fn an_edit_that_refuses_nobody_new_calls_for_no_dump() {
+    for (role, tighter) in [(Role::Deny, "192.0.2.0/23"), (Role::Allow, "192.0.2.0/25")] {
+        let ledger = &mut serving(&[guarded([policy(role, "list")])]);
+        for (range, dumps) in [(tighter, 1), ("192.0.2.0/24", 0), (tighter, 1)] {
+            edit_list(ledger, "list", range);
+            assert_eq!(ledger.take_suspects(Family::V4).selections().len(), dumps);
+        }
+    }
+}
+
+#[test]
+fn a_pod_that_is_known_only_by_its_link_is_not_cut() {
+    let ledger = &mut serving(&[guarded([policy(Role::Allow, "office")])]);
+    let by_link = PodTest::Link(LinkPattern::Prefix("veth".into()));
+    let rules = NodeRules {
+        pods: PerFamily::from_fn(|_| Some(by_link.clone())),
+        ..NodeRules::default()
+    };
+    set_node(ledger, rules, "10.1.0.1");
+    edit_list(ledger, "office", "192.0.2.0/24");
+    let flows = ["10.244.0.9", "198.51.100.9"].map(connection_from);
+    assert_eq!(sweep(ledger, flows), [Keep, Excluded]);
 }
 
 #[test]
 fn nothing_is_cut_before_the_lists_are_known() {
     let ledger = &mut Ledger::default();
-    let frontend = guarded(policy(Effect::Allow, "office"), Check::default());
-    ledger.service_changed(&[], &[frontend]);
+    ledger.service_changed(&[], &[guarded([policy(Role::Allow, "office")])]);
     assert_eq!(ledger.urgency(), None);
 
     let flows = ["192.0.2.9", "198.51.100.9"].map(connection_from);
-    ledger.set_lists_readable(false);
+    ledger.expect_list("office".into(), ListState::Unreadable);
     ledger.resume();
     assert_eq!(sweep(ledger, flows), [Keep, Keep]);
-    ledger.list_changed(&"office".into(), Some(ranges("192.0.2.0/24")));
-    ledger.set_lists_readable(true);
+    edit_list(ledger, "office", "192.0.2.0/24");
+    assert_eq!(sweep(ledger, flows), [Keep, Excluded]);
+}
+
+#[test]
+fn a_connection_is_judged_by_the_guard_that_is_on_its_way() {
+    let ledger = &mut serving(&[guarded([policy(Role::Allow, "old")])]);
+    ledger.expect_list(
+        "new".into(),
+        ListState::of_addresses(ranges(&["192.0.2.0/24"])),
+    );
+    ledger.expect_guards(&[guarded([policy(Role::Allow, "new")])]);
+    edit_list(ledger, "old", "203.0.113.0/24");
+    let flows = ["192.0.2.9", "198.51.100.9"].map(connection_from);
     assert_eq!(sweep(ledger, flows), [Keep, Excluded]);
 }
 

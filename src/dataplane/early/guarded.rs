@@ -3,11 +3,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-
-use crate::host::Host;
-use crate::model::{Family, ObjectId, PerFamily};
-use crate::policy::{AddressSet, FrontendKey, Guard, NodeRules, Ranges};
+use crate::firewall::Guard;
+use crate::model::{Action, AddressSet, FrontendKey, FrontendKind, ObjectId, Ranges};
+use crate::plan::{NodeView, Plan};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct GuardedService {
@@ -25,6 +23,19 @@ pub struct GuardGroup {
 }
 
 impl GuardGroup {
+    /// A cluster IP's guard depends on the link, so it is left to nftables.
+    pub fn of_plan(plan: &Plan) -> Vec<Self> {
+        let exposed = plan
+            .frontends
+            .iter()
+            .filter(|it| it.kind != FrontendKind::ClusterIp);
+        Self::gather(
+            exposed
+                .filter_map(|it| Some((it.key, it.guard.clone()?)))
+                .collect(),
+        )
+    }
+
     /// A Service's frontends share a few guards by `Arc`, so no long list is compared here.
     pub fn gather(frontends: Vec<(FrontendKey, Arc<Guard>)>) -> Vec<Self> {
         let mut groups: Vec<Self> = Vec::new();
@@ -49,12 +60,19 @@ impl GuardedService {
         node: &'a NodeAddresses,
     ) -> impl Iterator<Item = (FrontendKey, &'a Arc<AddressSet>)> {
         let groups = self.groups.iter();
-        let strict = groups.filter(|group| group.guard.enforced.judges_open_connections);
+        let strict = groups.filter(|group| group.guard.judges_open_connections(Action::Enforce));
         strict.flat_map(move |group| {
             let frontends = group.frontends.iter();
             frontends
                 .filter(|it| !it.is_node_port() && !node.holds(it.address))
-                .filter_map(|it| Some((*it, group.guard.enforced.admitted[it.family()].as_ref()?)))
+                .filter_map(|it| {
+                    Some((
+                        *it,
+                        group
+                            .guard
+                            .admitted_by_ranges(Action::Enforce, it.family())?,
+                    ))
+                })
         })
     }
 }
@@ -71,29 +89,21 @@ pub struct NodeAddresses {
 }
 
 impl NodeAddresses {
-    pub fn new(rules: &NodeRules, host: &Host) -> Self {
-        let own = Vec::from_iter(host.addresses().into_iter().map(IpNet::from));
-        let routed_here = host.links.iter().flat_map(|link| &link.local_routes);
-        let node_ports = host.node_port_addresses(rules).into_iter().map(IpNet::from);
-        let cluster_sources = [&own[..], &rules.node_sources, &rules.pod_sources].concat();
+    pub fn new(node: &NodeView) -> Self {
         Self {
-            own: ranges(&Vec::from_iter(own.iter().chain(routed_here).copied())),
-            node_ports: ranges(&Vec::from_iter(node_ports)),
-            cluster_sources: ranges(&cluster_sources),
+            own: node.host.local(),
+            node_ports: node.node_port_addresses.clone(),
+            cluster_sources: node.sources.nodes.union(&node.sources.pods),
         }
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {
-        self.own[Family::of(address)].contains(address)
+        self.own.contains(address)
     }
 }
 
 impl Default for NodeAddresses {
     fn default() -> Self {
-        Self::new(&NodeRules::default(), &Host::default())
+        Self::new(&NodeView::default())
     }
-}
-
-pub fn ranges(networks: &[IpNet]) -> Ranges {
-    PerFamily::from_fn(|family| Arc::new(AddressSet::new(family, networks.iter().copied())))
 }

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
+use super::EarlyKind;
 use super::bpf::{Attachment, Hook, Program};
+use super::choice::bpf_hook;
 use super::retry::Retry;
 use crate::dataplane::bpf::TcFilter;
 use crate::host::Link;
@@ -10,6 +12,8 @@ use crate::observe::EarlyDropKind;
 
 pub struct Interface {
     pub link: Link,
+    /// Whoever sends by it counts as a pod, which BPF cannot know.
+    pub leads_to_pods: bool,
     bpf: Option<Attachment>,
     bpf_retry: Retry,
     nftables: IngressHook,
@@ -28,6 +32,7 @@ impl Interface {
     pub fn new(link: Link) -> Self {
         Self {
             link,
+            leads_to_pods: false,
             bpf: None,
             bpf_retry: Retry::default(),
             nftables: IngressHook::Absent,
@@ -40,6 +45,13 @@ impl Interface {
             Some(attachment) => attachment.kind(),
             None if self.nftables == IngressHook::Present => EarlyDropKind::Nftables,
             None => EarlyDropKind::None,
+        }
+    }
+
+    pub fn bpf_hook(&self, kind: EarlyKind) -> Option<Hook> {
+        match self.leads_to_pods {
+            true => None,
+            false => bpf_hook(kind, &self.link),
         }
     }
 

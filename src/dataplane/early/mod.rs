@@ -7,15 +7,18 @@
 
 mod bpf;
 mod choice;
+mod contests;
 mod denials;
 mod guarded;
 mod interface;
 mod loading;
+#[cfg(test)]
+pub mod model;
 mod offload;
 mod retry;
 mod settings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -26,14 +29,15 @@ use foldhash::HashMap;
 
 use super::bpf::{ConntrackModule, remove_tc_filters};
 use crate::host::Host;
-use crate::model::ObjectId;
+use crate::model::{FrontendKey, ListName, ObjectId, Ranges};
 use crate::netlink::nft::{Nftables, Table};
 use crate::observe::{InterfaceState, Observer};
-use crate::policy::{FrontendKey, Guard, ListName, NodeRules, Ranges};
-use crate::ruleset::{Feature, MissingFeatures};
+use crate::plan::{NodeView, Plan};
+use crate::table::{Feature, MissingFeatures};
 use bpf::{Program, Writer, Zones};
+use choice::SynsOnly;
 pub use choice::forecast;
-use choice::{SynsOnly, bpf_hook};
+use contests::Contests;
 use denials::DenialReporter;
 use guarded::{GuardGroup, GuardedService, NodeAddresses};
 use interface::Interface;
@@ -51,6 +55,7 @@ pub struct EarlyDrop {
     last_number: u32,
     lists: HashMap<ListName, Ranges>,
     node: NodeAddresses,
+    contests: Contests,
     /// By the link's index.
     interfaces: BTreeMap<u32, Interface>,
     loader: Loader,
@@ -86,6 +91,7 @@ impl EarlyDrop {
             last_number: 0,
             lists: HashMap::default(),
             node: NodeAddresses::default(),
+            contests: Contests::new(),
             interfaces: BTreeMap::new(),
             loader: Loader::new(module),
             bpf: None,
@@ -101,13 +107,11 @@ impl EarlyDrop {
         })
     }
 
-    /// Takes all of the Service's guarded frontends, before nftables gets them.
-    pub fn set_guards(
-        &mut self,
-        service: &Arc<ObjectId>,
-        frontends: Vec<(FrontendKey, Arc<Guard>)>,
-    ) {
-        let groups = GuardGroup::gather(frontends);
+    /// Takes a Service's plan, before nftables gets it.
+    pub fn set_plan(&mut self, service: &Arc<ObjectId>, plan: &Arc<Plan>) {
+        let flipped = self.contests.set_plan(service, plan);
+        self.rewrite_node_ports(&flipped);
+        let groups = GuardGroup::of_plan(plan);
         let old = self.services.get(service).cloned();
         if old.as_ref().map_or(&[][..], |old| &old.groups) == groups {
             return;
@@ -124,15 +128,34 @@ impl EarlyDrop {
             old.iter().flat_map(|old| old.stateless_checks(&self.node)),
             new.stateless_checks(&self.node),
         );
-        if let Some((_, writer)) = &self.bpf {
-            writer.set_service(new.clone());
-        }
+        self.write_service(&new);
         if new.groups.is_empty() {
             self.services.remove(service);
             self.denials.unguarded(number);
         } else {
             self.services.insert(service.clone(), new);
             self.start_loading(Instant::now());
+        }
+    }
+
+    fn write_service(&self, service: &Arc<GuardedService>) {
+        let Some((_, writer)) = &self.bpf else {
+            return;
+        };
+        let frontends = service.groups.iter().flat_map(|group| &group.frontends);
+        let contested = frontends.filter(|it| self.contests.is_contested(it));
+        writer.set_service(service.clone(), contested.copied().collect());
+    }
+
+    fn rewrite_node_ports(&self, node_ports: &BTreeSet<FrontendKey>) {
+        if node_ports.is_empty() {
+            return;
+        }
+        for service in self.services.values() {
+            let mut frontends = service.groups.iter().flat_map(|group| &group.frontends);
+            if frontends.any(|it| node_ports.contains(it)) {
+                self.write_service(service);
+            }
         }
     }
 
@@ -151,15 +174,23 @@ impl EarlyDrop {
     }
 
     /// `node_addresses` are those that the cluster knows the node by. They help choose the links.
-    pub fn set_node(&mut self, rules: &NodeRules, host: &Host, node_addresses: &[IpAddr]) {
+    pub fn set_links(&mut self, host: &Host, node: &NodeView, node_addresses: &[IpAddr]) {
         let mut known = std::mem::take(&mut self.interfaces);
         for link in host.ingress_links(&self.settings.interfaces, node_addresses) {
             let new = || Interface::new(link.clone());
             let mut interface = known.remove(&link.index).unwrap_or_else(new);
             interface.link.clone_from(link);
+            interface.leads_to_pods = node.sources.leads_to_pods(&link.name);
             self.interfaces.insert(link.index, interface);
         }
-        let node = NodeAddresses::new(rules, host);
+    }
+
+    pub fn set_node(&mut self, node: &NodeView) {
+        let flipped = self
+            .contests
+            .set_node_port_addresses(&node.node_port_addresses);
+        self.rewrite_node_ports(&flipped);
+        let node = NodeAddresses::new(node);
         if node == self.node {
             return;
         }
@@ -187,7 +218,8 @@ impl EarlyDrop {
     /// Is called after each round, and at [`Self::next_settle`]. Returns the indexes of the links
     /// that should have the nftables hook, and [`Self::hooked`] must follow. An error ends the process.
     pub fn settle(&mut self) -> anyhow::Result<Vec<u32>> {
-        let (now, is_guarding) = (Instant::now(), !self.services.is_empty());
+        let now = Instant::now();
+        let is_guarding = !self.services.is_empty();
         if self.reported.is_none() {
             self.denials.first_round_ended();
         }
@@ -195,7 +227,7 @@ impl EarlyDrop {
         self.finish_loading(now);
         self.is_reading_zones = self.zones.as_ref().is_some_and(Zones::settle);
         for interface in self.interfaces.values_mut() {
-            let hook = bpf_hook(self.settings.kind, &interface.link);
+            let hook = interface.bpf_hook(self.settings.kind);
             match &self.bpf {
                 Some((program, _)) if is_guarding && hook.is_some() => {
                     interface.keep_bpf(program, now);
@@ -252,9 +284,10 @@ impl EarlyDrop {
     }
 
     fn wanted_bpf(&self) -> Option<bpf::Hook> {
-        let mut links = self.interfaces.values().map(|it| &it.link);
-        let hook = links.find_map(|link| bpf_hook(self.settings.kind, link));
-        hook.filter(|_| !self.services.is_empty())
+        if self.services.is_empty() {
+            return None;
+        }
+        (self.interfaces.values()).find_map(|it| it.bpf_hook(self.settings.kind))
     }
 
     fn start_loading(&mut self, now: Instant) {
@@ -278,9 +311,6 @@ impl EarlyDrop {
         for (name, ranges) in &self.lists {
             writer.set_list(name.clone(), Some(ranges.clone()));
         }
-        for service in self.services.values() {
-            writer.set_service(service.clone());
-        }
         let observer = self.observer.clone();
         let report = move |asks| observer.set_early_drop_asks_conntrack(asks);
         report(false);
@@ -297,6 +327,9 @@ impl EarlyDrop {
         }
         self.denials.read_from(drops);
         self.bpf = Some((program, writer));
+        for service in self.services.values() {
+            self.write_service(service);
+        }
         Ok(())
     }
 

@@ -5,24 +5,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::field::{Field, List, Shape, Text};
+use super::list_names::{self, MOST_EXCEPTIONS, MOST_LISTS_NAMED, NAME_FORM};
 use super::metadata::{Labels, Metadata};
 use super::reader::{Reader, Reported};
 use super::{Wire, entries, ranges};
 use crate::model::annotation::nearest;
 use crate::model::{
-    MOST_LISTS_NAMED, NamedLists, Object, ObjectId, Problem, Reason, Requirement, Selector,
-    SourceRangeList, SourceRangePolicy, is_dns_subdomain, is_label_key, is_label_value, quote,
+    NamedLists, Object, ObjectId, Problem, Reason, Requirement, Scope, Selector, SourceRangeList,
+    SourceRangePolicy, is_dns_subdomain, is_label_key, is_label_value, quote,
 };
 
 /// Far more than an API server stores in one object, but a file may hold that many.
 const MOST_ENTRIES: usize = 1_000_000;
-const NAME_FORM: &str = "use up to 253 lower-case letters, digits, inner hyphens and dots";
 
 type UnknownFields = BTreeMap<CompactString, IgnoredAny>;
 
@@ -58,6 +59,7 @@ struct PolicySpec {
     deny: List<CompactString>,
     allow: List<CompactString>,
     default_allow: List<CompactString>,
+    except: List<CompactString>,
     scope: Text,
     action: Text,
     #[serde(flatten)]
@@ -125,7 +127,7 @@ impl Wire for ListDocument {
         parts.sort_unstable();
         parts.dedup();
         named.ok()?;
-        Some(Object::List(Box::new(SourceRangeList {
+        Some(Object::List(Arc::new(SourceRangeList {
             ranges,
             part_of: part_of.transpose().ok()?,
             parts,
@@ -150,10 +152,17 @@ impl Wire for PolicyDocument {
                 reader,
             ),
             service_selector: selector(&spec.service_selector, "spec.serviceSelector", reader),
-            deny: lists_in_field(&spec.deny, "spec.deny", reader),
-            allow: lists_in_field(&spec.allow, "spec.allow", reader),
-            default_allow: lists_in_field(&spec.default_allow, "spec.defaultAllow", reader),
-            scope: ranges::scope(&spec.scope, (Reason::InvalidField, "spec.scope"), reader),
+            deny: lists_in_field(&spec.deny, "spec.deny", MOST_LISTS_NAMED, reader),
+            allow: lists_in_field(&spec.allow, "spec.allow", MOST_LISTS_NAMED, reader),
+            default_allow: lists_in_field(
+                &spec.default_allow,
+                "spec.defaultAllow",
+                MOST_LISTS_NAMED,
+                reader,
+            ),
+            except: lists_in_field(&spec.except, "spec.except", MOST_EXCEPTIONS, reader),
+            scope: ranges::scope(&spec.scope, (Reason::InvalidField, "spec.scope"), reader)
+                .unwrap_or(Scope::All),
             action: ranges::action(&spec.action, (Reason::InvalidField, "spec.action"), reader),
         };
         if policy.deny.is_none() && policy.allow.is_none() && policy.default_allow.is_none() {
@@ -161,7 +170,7 @@ impl Wire for PolicyDocument {
             let problem = Problem::new(Reason::SourceRangesNotEnforced, "spec", message);
             reader.report(problem.with_fix("name lists in deny, allow or defaultAllow"));
         }
-        Some(Object::Policy(Box::new(policy)))
+        Some(Object::Policy(Arc::new(policy)))
     }
 }
 
@@ -188,6 +197,7 @@ fn name(text: &str, path: impl Display, reader: &mut Reader) -> Result<CompactSt
 fn lists_in_field(
     field: &List<CompactString>,
     path: &str,
+    most: usize,
     reader: &mut Reader,
 ) -> Option<NamedLists> {
     reader.tolerate(field, path);
@@ -197,42 +207,7 @@ fn lists_in_field(
         // `deny: feed` has been reported, and can only mean one thing.
         Field::Wrong(text) => vec![text.as_str()],
     };
-    named_lists(texts, (Reason::InvalidField, path), reader)
-}
-
-/// `None` if there are no texts.
-pub fn named_lists<'t>(
-    texts: impl IntoIterator<Item = &'t str>,
-    (reason, path): (Reason, &str),
-    reader: &mut Reader,
-) -> Option<NamedLists> {
-    let (mut names, mut incomplete) = (Vec::new(), false);
-    for text in texts {
-        if is_dns_subdomain(text) {
-            names.push(CompactString::from(text));
-        } else {
-            let message = "cannot be the name of a SourceRangeList, so it is left out";
-            let problem = Problem::new(reason, path, message).with_value(text);
-            reader.report(problem.with_fix(NAME_FORM));
-            incomplete = true;
-        }
-    }
-    names.sort_unstable();
-    names.dedup();
-    if names.len() > MOST_LISTS_NAMED {
-        let (count, first) = (names.len(), &names[MOST_LISTS_NAMED]);
-        let message = format!(
-            "names {count} lists and the limit is {MOST_LISTS_NAMED}, \
-             so {first} and those that sort after it are left out"
-        );
-        reader.report(Problem::new(reason, path, message).with_fix("join some of the lists"));
-        names.truncate(MOST_LISTS_NAMED);
-        incomplete = true;
-    }
-    (incomplete || !names.is_empty()).then(|| NamedLists {
-        names: names.into(),
-        incomplete,
-    })
+    list_names::read(texts, most, (Reason::InvalidField, path), reader)
 }
 
 /// A faulty requirement is left out, so that the policy selects more and not less.

@@ -1,10 +1,12 @@
 //! A Service's range lists, and the annotations that say how to apply them.
 
+use std::sync::Arc;
+
 use compact_str::CompactString;
 
 use super::entries::{self, Form};
 use super::field::{Field, List, Text};
-use super::firewall::named_lists;
+use super::list_names::{self, MOST_LISTS_NAMED};
 use super::metadata::Metadata;
 use super::reader::Reader;
 use crate::model::{
@@ -30,8 +32,8 @@ pub fn restriction(
     };
     let legacy = from_annotation(value(annotation::LEGACY_RANGES), LEGACY_PATH, legacy_reader);
     let deny = from_annotation(value(annotation::DENY_RANGES), DENY_PATH, reader);
-    let allow_lists = list_names(value(annotation::ALLOW_LISTS), ALLOW_LISTS_PATH, reader);
-    let deny_lists = list_names(value(annotation::DENY_LISTS), DENY_LISTS_PATH, reader);
+    let allow_lists = named_lists(value(annotation::ALLOW_LISTS), ALLOW_LISTS_PATH, reader);
+    let deny_lists = named_lists(value(annotation::DENY_LISTS), DENY_LISTS_PATH, reader);
     let field_meaning = reader.keyword(
         value(annotation::CILIUM_POLICY),
         (
@@ -44,9 +46,9 @@ pub fn restriction(
     let scope_path = "metadata.annotations[kube-sluice/source-ranges-scope]";
     let action_path = "metadata.annotations[kube-sluice/source-ranges-action]";
     let restriction = Restriction {
-        field,
-        legacy,
-        deny,
+        field: field.map(Arc::new),
+        legacy: legacy.map(Arc::new),
+        deny: deny.map(Arc::new),
         allow_lists,
         deny_lists,
         field_meaning,
@@ -61,13 +63,15 @@ pub fn restriction(
             reader,
         ),
     };
-    (restriction.written_lists().next().is_some() || restriction.names_lists())
-        .then(|| Box::new(restriction))
+    let has_lists =
+        restriction.written_lists().next().is_some() || restriction.named_lists().next().is_some();
+    has_lists.then(|| Box::new(restriction))
 }
 
-pub fn scope(text: &Text, fault: (Reason, &str), reader: &mut Reader) -> Scope {
+pub fn scope(text: &Text, fault: (Reason, &str), reader: &mut Reader) -> Option<Scope> {
+    text.written()?;
     let choices = [("load-balancer", Scope::LoadBalancer), ("all", Scope::All)];
-    reader.keyword(text, fault, &choices, (Scope::All, "it is read as all"))
+    Some(reader.keyword(text, fault, &choices, (Scope::All, "it is read as all")))
 }
 
 pub fn action(text: &Text, fault: (Reason, &str), reader: &mut Reader) -> Action {
@@ -80,7 +84,7 @@ pub fn action(text: &Text, fault: (Reason, &str), reader: &mut Reader) -> Action
     )
 }
 
-fn list_names(annotation: &Text, path: &str, reader: &mut Reader) -> Option<NamedLists> {
+fn named_lists(annotation: &Text, path: &str, reader: &mut Reader) -> Option<NamedLists> {
     reader.tolerate(annotation, path);
     let text = annotation.written()?.trim();
     let mut names = Vec::from_iter(text.split([',', '\n']).map(str::trim));
@@ -90,7 +94,12 @@ fn list_names(annotation: &Text, path: &str, reader: &mut Reader) -> Option<Name
     if names.is_empty() && !text.is_empty() {
         names.push(text);
     }
-    named_lists(names, (Reason::InvalidAnnotation, path), reader)
+    list_names::read(
+        names,
+        MOST_LISTS_NAMED,
+        (Reason::InvalidAnnotation, path),
+        reader,
+    )
 }
 
 fn from_field(field: &List<CompactString>, reader: &mut Reader) -> Option<RangeList> {

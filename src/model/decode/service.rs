@@ -12,8 +12,8 @@ use super::metadata::{Labels, Metadata};
 use super::reader::{Reader, Reported};
 use super::{Wire, balancing, ranges};
 use crate::model::{
-    Family, Kind, Lapse, Object, ObjectId, PerFamily, Problem, Reason, Scope, Service, ServicePort,
-    TrafficPolicy, is_dns_label,
+    Family, Kind, Lapse, Object, ObjectId, PerFamily, Problem, Reason, Restriction, Service,
+    ServicePort, TrafficPolicy, is_dns_label,
 };
 
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -153,7 +153,7 @@ impl Document {
             self.load_balancers(restricting.is_some(), reader);
         if !balanced
             && load_balancer_ips.is_empty()
-            && restricting.is_some_and(|r| r.scope == Scope::LoadBalancer)
+            && restricting.is_some_and(Restriction::leaves_side_doors)
         {
             reader.note_lapse(Lapse::NotLoadBalancer);
             let message = "is not LoadBalancer, so the source ranges guard nothing";

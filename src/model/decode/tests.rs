@@ -135,7 +135,10 @@ fn unknown_annotation_values_are_read_the_safe_way() {
         "kube-sluice/deny-source-ranges": "10.0.0.0/8, ::1/128",
     }));
     let read = restriction(&parsed);
-    assert_eq!((read.scope, read.action), (Scope::All, Action::Enforce));
+    assert_eq!(
+        (read.scope, read.action),
+        (Some(Scope::All), Action::Enforce)
+    );
     assert_eq!(read.field_meaning, FieldMeaning::Unknown);
     assert_eq!(read.deny.as_ref().unwrap().valid.len(), 2);
     assert_eq!(parsed.problems.len(), 3);

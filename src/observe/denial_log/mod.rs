@@ -13,11 +13,10 @@ use foldhash::HashMap;
 use tracing::field::display;
 
 use super::{Observer, lock};
-use crate::model::{ObjectId, Protocol};
+use crate::model::{FrontendKey, ObjectId, Protocol, Ranges};
 use crate::netlink::log::PacketLog;
-use crate::policy::FrontendKey;
-use crate::ruleset::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP};
-use throttle::{Throttle, Verdict};
+use crate::table::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP};
+use throttle::{Admission, Throttle};
 
 // These limits are for one Service, and the node gets twice as many lines.
 
@@ -57,6 +56,7 @@ pub(super) struct DenialLog {
     enabled: bool,
     /// The Service behind each guarded frontend.
     owners: Mutex<HashMap<FrontendKey, Arc<ObjectId>>>,
+    node_port_addresses: Mutex<Ranges>,
     /// By [`Fate`], so that neither kind of packet drowns the other.
     throttles: [Mutex<Throttle>; 2],
 }
@@ -67,6 +67,7 @@ impl DenialLog {
         Self {
             enabled: rate > 0,
             owners: Mutex::default(),
+            node_port_addresses: Mutex::new(Ranges::nobody()),
             throttles: [
                 NEW_DENIED_SOURCES_PER_SECOND,
                 NEW_AUDITED_SOURCES_PER_SECOND,
@@ -85,6 +86,10 @@ impl DenialLog {
         }
     }
 
+    pub fn set_node_port_addresses(&self, addresses: Ranges) {
+        *lock(&self.node_port_addresses) = addresses;
+    }
+
     pub fn denied_early(&self, source: IpAddr, frontend: FrontendKey) {
         if self.enabled {
             self.write(Fate::Denied, source, Some(frontend));
@@ -92,25 +97,26 @@ impl DenialLog {
     }
 
     pub fn owner(&self, dialled: FrontendKey) -> Option<Arc<ObjectId>> {
-        let node_port = FrontendKey::node_port(dialled.family(), dialled.protocol, dialled.port);
         let owners = lock(&self.owners);
-        owners.get(&dialled).or(owners.get(&node_port)).cloned()
+        dialled.resolve(&lock(&self.node_port_addresses), |key| {
+            owners.get(&key).cloned()
+        })
     }
 
     fn write(&self, fate: Fate, source: IpAddr, frontend: Option<FrontendKey>) {
         let owner = frontend.and_then(|frontend| self.owner(frontend));
-        let verdict = lock(&self.throttles[fate as usize]).judge(&owner, source, Instant::now());
+        let admission = lock(&self.throttles[fate as usize]).admit(&owner, source, Instant::now());
         let (fate, service) = (fate.name(), || owner.as_ref().map(ToString::to_string));
-        match verdict {
-            Verdict::Write => {
+        match admission {
+            Admission::Write => {
                 let frontend = frontend.map(display);
                 tracing::info!(service = service(), %source, frontend, "packet {fate}");
             }
-            Verdict::RanOut => tracing::warn!(
+            Admission::RanOut => tracing::warn!(
                 service = service(),
                 "too many {fate} packets to log in a second; leaving out the rest"
             ),
-            Verdict::Skip => {}
+            Admission::Skip => {}
         }
     }
 

@@ -16,7 +16,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 type Service = Option<Arc<ObjectId>>;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Admission {
     Write,
     /// The first packet that is left out in this second, which is worth a warning.
     RanOut,
@@ -45,7 +45,7 @@ impl Throttle {
         }
     }
 
-    pub fn judge(&mut self, service: &Service, source: IpAddr, now: Instant) -> Verdict {
+    pub fn admit(&mut self, service: &Service, source: IpAddr, now: Instant) -> Admission {
         if now >= self.since + PERIOD {
             (self.since, self.warned) = (now, false);
             self.first_lines.renew();
@@ -59,11 +59,11 @@ impl Throttle {
         };
         if allowance.take(service) {
             self.named.insert(key);
-            Verdict::Write
+            Admission::Write
         } else if std::mem::replace(&mut self.warned, true) {
-            Verdict::Skip
+            Admission::Skip
         } else {
-            Verdict::RanOut
+            Admission::RanOut
         }
     }
 }
@@ -134,12 +134,12 @@ mod tests {
 
     #[test]
     fn the_lines_run_out_with_one_warning_and_return_after_a_second() {
-        use Verdict::{RanOut, Skip, Write};
+        use Admission::{RanOut, Skip, Write};
         let start = Instant::now();
         let mut throttle = Throttle::new(1, 2, start);
-        let verdicts = [0, 1, 2, 3, 999, 1000]
-            .map(|ms| throttle.judge(&None, source(1), start + Duration::from_millis(ms)));
-        assert_eq!(verdicts, [Write, Write, Write, RanOut, Skip, Write]);
+        let admissions = [0, 1, 2, 3, 999, 1000]
+            .map(|ms| throttle.admit(&None, source(1), start + Duration::from_millis(ms)));
+        assert_eq!(admissions, [Write, Write, Write, RanOut, Skip, Write]);
     }
 
     #[test]
@@ -147,8 +147,8 @@ mod tests {
         let (now, web) = (Instant::now(), service("web"));
         let mut throttle = Throttle::new(100, 10, now);
         for rare in 1..=20 {
-            (0..1000).for_each(|_| _ = throttle.judge(&web, source(0), now));
-            assert_eq!(throttle.judge(&web, source(rare), now), Verdict::Write);
+            (0..1000).for_each(|_| _ = throttle.admit(&web, source(0), now));
+            assert_eq!(throttle.admit(&web, source(rare), now), Admission::Write);
         }
     }
 
@@ -157,8 +157,8 @@ mod tests {
         let now = Instant::now();
         let mut throttle = Throttle::new(100, 10, now);
         let mut written = |name| {
-            let verdicts = (0..10_000).map(|it| throttle.judge(&service(name), source(it), now));
-            verdicts.filter(|it| *it == Verdict::Write).count()
+            let admissions = (0..10_000).map(|it| throttle.admit(&service(name), source(it), now));
+            admissions.filter(|it| *it == Admission::Write).count()
         };
         assert_eq!([written("web"), written("db")], [100, 50]);
     }
@@ -168,7 +168,7 @@ mod tests {
         let now = Instant::now();
         let mut throttle = Throttle::new(u32::MAX, 0, now);
         for number in 0..5 * REMEMBERED as u32 {
-            assert_eq!(throttle.judge(&None, source(number), now), Verdict::Write);
+            assert_eq!(throttle.admit(&None, source(number), now), Admission::Write);
         }
         assert!(throttle.named.newer.len() + throttle.named.older.len() <= 2 * REMEMBERED);
     }

@@ -12,7 +12,7 @@ use prometheus::process_collector::ProcessCollector;
 use prometheus::{Result, TextEncoder};
 
 use super::Observer;
-use crate::policy::SourceRangeMode;
+use crate::firewall::SourceRangeMode;
 use registry::Registry;
 
 pub struct Metrics {

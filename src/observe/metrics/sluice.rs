@@ -5,9 +5,9 @@ use std::time::Instant;
 use prometheus::{Histogram, IntCounterVec, IntGauge, IntGaugeVec, Result, exponential_buckets};
 
 use super::registry::{Registry, sole};
+use crate::firewall::SourceRangeMode;
 use crate::observe::report::mode_name;
 use crate::observe::{EarlyDropKind, Observer, RepairCause, Totals, lock, logging};
-use crate::policy::SourceRangeMode;
 
 pub struct SluiceMetrics {
     pub services: IntGauge,

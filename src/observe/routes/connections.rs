@@ -1,34 +1,30 @@
 //! Counts a Service's open connections per backend, from the conntrack table.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Mutex;
 
 use foldhash::HashSet;
 
-use crate::model::{Family, Protocol};
+use crate::model::{Family, FrontendKey, Protocol, Ranges};
 use crate::netlink::conntrack::{Conntrack, Flow, Selection};
 use crate::observe::lock;
 use crate::observe::report::BackendConnections;
-use crate::policy::{FrontendKey, Plan};
+use crate::plan::Plan;
 
 /// A dump walks the whole table, so requests take turns.
 static DUMPING: Mutex<()> = Mutex::new(());
 
 /// Lists every current backend, and every former one that still has a connection.
-pub fn count(plan: &Plan, own_addresses: &BTreeSet<IpAddr>) -> io::Result<Vec<BackendConnections>> {
+pub fn count(plan: &Plan, node_port_addresses: &Ranges) -> io::Result<Vec<BackendConnections>> {
     let _turn = lock(&DUMPING);
     let frontends: HashSet<FrontendKey> = plan.frontends.iter().map(|it| it.key).collect();
     let is_to_service = |flow: &Flow| {
-        let (address, protocol, port) = (flow.dialled.ip(), flow.protocol, flow.dialled.port());
-        let node_port = FrontendKey::node_port(Family::of(address), protocol, port);
-        frontends.contains(&FrontendKey {
-            address,
-            protocol,
-            port,
-        }) || frontends.contains(&node_port)
-            && (address.is_loopback() || own_addresses.contains(&address))
+        let dialled = FrontendKey::new(flow.dialled, flow.protocol);
+        dialled
+            .resolve(node_port_addresses, |key| frontends.get(&key))
+            .is_some()
     };
 
     let mut backends = current_backends(plan);

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::Routes;
 use crate::observe::http::{self, Request, Response};
 use crate::observe::lock;
-use crate::policy::explain::{self, explain};
+use crate::report::explain::{self, explain};
 
 #[derive(Deserialize)]
 struct Query {
@@ -17,7 +17,7 @@ struct Query {
 }
 
 pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
-    let mut question = match parse(request.query()) {
+    let question = match parse(request.query()) {
         Ok(question) => question,
         Err(error) => return http::text(StatusCode::BAD_REQUEST, format!("{error}\n")),
     };
@@ -28,14 +28,12 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
         return http::text(StatusCode::SERVICE_UNAVAILABLE, why);
     }
     let answer = routes.sync_loop.ask(move |view| {
-        let (node, own_addresses) = (&observer.settings.node_name, view.own_addresses());
-        let link = question.interface.as_deref();
-        question.from_outside |= link.is_some_and(|it| view.faces_outside(it));
+        let plan_of = |id: &_| view.acknowledged(id);
         explain(
             view.cluster(),
-            node,
-            &own_addresses,
-            &|id| view.acknowledged(id),
+            &observer.settings.node_name,
+            &view.node(),
+            &plan_of,
             &question,
         )
     });

@@ -37,8 +37,8 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
         let question = |view: &dyn View| {
             let cluster = view.cluster();
             (
-                cluster.lists(),
-                cluster.policies(),
+                cluster.firewall().summarise_lists(),
+                cluster.firewall().summarise_policies(),
                 Vec::from_iter(cluster.node_problem()),
             )
         };
@@ -140,11 +140,11 @@ impl Services<'_> {
     }
 
     fn open_connections(&self, id: Arc<ObjectId>) -> anyhow::Result<Vec<BackendConnections>> {
-        let question = move |view: &dyn View| (view.acknowledged(&id), view.own_addresses());
-        let (plan, own_addresses) = self.runtime.block_on(self.routes.sync_loop.ask(question))?;
+        let question = move |view: &dyn View| (view.acknowledged(&id), view.node());
+        let (plan, node) = self.runtime.block_on(self.routes.sync_loop.ask(question))?;
         Ok(connections::count(
             &plan.unwrap_or_default(),
-            &own_addresses,
+            &node.node_port_addresses,
         )?)
     }
 }

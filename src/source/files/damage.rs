@@ -25,19 +25,23 @@ pub fn find(parsed: &Parsed, tree: &Tree) -> Option<Damage> {
         return None;
     }
     let root = Cursor::root(tree);
-    let missing = missing_part(parsed.kind, &root);
-    let is_total =
-        parsed.object.is_none() || (parsed.kind == Kind::SourceRangeList && missing.is_some());
+    let is_total = parsed.object.is_none()
+        || (parsed.kind == Kind::SourceRangeList && missing_part(parsed.kind, &root).is_some());
     // A bad entry of a list is no such slip, so that one bad line cannot hold back a feed.
     let is_slip = |problem: &&Problem| {
         parsed.object.is_none()
             || matches!(problem.reason, Reason::InvalidField | Reason::UnknownName)
     };
     let slip = parsed.problems.iter().find(is_slip).cloned();
-    let problem = slip.or(missing).or_else(|| impossible_namespace(parsed))?;
+    let problem = slip.or_else(|| incompleteness(parsed, &root))?;
     let message = format!("{} {}: {problem}", parsed.kind.name(), parsed.id);
     let fault = Fault::at(root.follow(&problem.field).line, message);
     Some(Damage { fault, is_total })
+}
+
+/// A slip that the object's own problems do not show.
+pub fn incompleteness(parsed: &Parsed, root: &Cursor) -> Option<Problem> {
+    missing_part(parsed.kind, root).or_else(|| impossible_namespace(parsed))
 }
 
 /// No Service can be in a Namespace with an invalid name, so its labels would select nothing.

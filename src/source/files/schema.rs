@@ -5,7 +5,7 @@ use super::cursor::{Cursor, Located};
 use super::spelling;
 use super::tree::{Scalar, Value};
 use crate::model::annotation::nearest;
-use crate::model::{Kind, Reason, SourceRangePolicy};
+use crate::model::{Kind, Lapse, Reason, SourceRangePolicy};
 
 enum Type {
     Text,
@@ -241,16 +241,17 @@ fn unknown_field(
     beside: &[(&str, Type)],
     whole: &Type,
 ) -> Option<Located> {
-    let fix = match whole.home_of(name) {
-        Some(home) => format!("move it to {}", home.trim_start_matches('.')),
-        None => format!(
-            "write {}",
-            nearest(name, beside.iter().map(|field| field.0))?
-        ),
+    let (meant, fix) = match whole.home_of(name) {
+        Some(home) => (name, format!("move it to {}", home.trim_start_matches('.'))),
+        None => {
+            let meant = nearest(name, beside.iter().map(|field| field.0))?;
+            (meant, format!("write {meant}"))
+        }
     };
-    Some(place.problem(
-        Reason::UnknownName,
-        "is no field here, so it has no effect",
-        fix,
-    ))
+    let message = "is no field here, so it has no effect";
+    let mut found = place.problem(Reason::UnknownName, message, fix);
+    if meant.eq_ignore_ascii_case("loadBalancerSourceRanges") {
+        found.problem.lapse = Some(Lapse::UnknownField);
+    }
+    Some(found)
 }

@@ -1,7 +1,7 @@
 //! Each rule that we write to iptables. `ruleset/layout/openings.rs` sets the marks that they test.
 
 use crate::netlink::firewall::{ConnectionTest, Extension, ForeignRule, NewRule, Place};
-use crate::ruleset::connection_mark_mask;
+use crate::table::connection_mark_mask;
 
 /// Begins the comment of each of our rules, which is how we know them again.
 const COMMENT_PREFIX: &str = "kube-sluice: ";

@@ -40,6 +40,13 @@ impl ChainDump {
         found.echo(Attributes(&sent))
     }
 
+    /// For a chain of an `inet` table.
+    pub fn is_at_ingress(&self) -> bool {
+        const INET_INGRESS: u32 = 5;
+        let hook = Attributes(&self.attributes).nested(CHAIN_HOOK);
+        hook.and_then(|hook| hook.u32(HOOK_NUMBER)) == Some(INET_INGRESS)
+    }
+
     pub fn holds(&self, rules: &[Rule]) -> bool {
         let same = |(found, rule): (&RuleDump, &Rule)| found.is(rule);
         self.rules.len() == rules.len() && self.rules.iter().zip(rules).all(same)
@@ -164,6 +171,13 @@ impl<'a> Element<'a> {
         }
         let counter = expression.nested(EXPRESSION_DATA)?;
         counter.u64(COUNTER_PACKETS).zip(counter.u64(COUNTER_BYTES))
+    }
+
+    /// In an interval set, its key is the one past an interval's last.
+    pub fn ends_interval(self) -> bool {
+        const FLAGS: u16 = 3;
+        let flags = self.0.u32(FLAGS).unwrap_or(0);
+        flags & libc::NFT_SET_ELEM_INTERVAL_END as u32 != 0
     }
 
     pub fn expires_in(self) -> Option<Duration> {

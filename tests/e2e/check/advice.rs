@@ -74,11 +74,11 @@ metadata: {annotations: {service.beta.kubernetes.io/load-balancer-source-ranges:
 keep one list, in the field
 metadata: {annotations: null}
 
-{metadata: {annotations: {kube-sluice/deny-source-ranges: 192.0.2.0/24}}, spec: {type: NodePort, allocateLoadBalancerNodePorts: null, loadBalancerSourceRanges: null}}
+{metadata: {annotations: {kube-sluice/deny-source-ranges: 192.0.2.0/24, kube-sluice/source-ranges-scope: load-balancer}}, spec: {type: NodePort, allocateLoadBalancerNodePorts: null, loadBalancerSourceRanges: null}}
 annotate it with kube-sluice/source-ranges-scope: all
 metadata: {annotations: {kube-sluice/source-ranges-scope: all}}
 
-{metadata: {annotations: {kube-sluice/deny-source-ranges: 192.0.2.0/24}}, spec: {type: ClusterIP, allocateLoadBalancerNodePorts: null, loadBalancerSourceRanges: null}}
+{metadata: {annotations: {kube-sluice/deny-source-ranges: 192.0.2.0/24, kube-sluice/source-ranges-scope: load-balancer}}, spec: {type: ClusterIP, allocateLoadBalancerNodePorts: null, loadBalancerSourceRanges: null}}
 use LoadBalancer
 spec: {type: LoadBalancer, allocateLoadBalancerNodePorts: false}
 

@@ -66,10 +66,11 @@ addressType: IPv4
 }
 
 fn reasons_and_messages(objects: &[serde_json::Value]) -> Vec<String> {
-    let found = findings(
-        &["--ignore=SourceRangesBypassed"],
-        &json!(objects).to_string(),
-    );
+    reasons_and_messages_under(&["--ignore=SourceRangesBypassed"], objects)
+}
+
+fn reasons_and_messages_under(flags: &[&str], objects: &[serde_json::Value]) -> Vec<String> {
+    let found = findings(flags, &json!(objects).to_string());
     let describe = |it: &serde_json::Value| {
         let [reason, message] = ["reason", "message"].map(|field| it[field].as_str().unwrap());
         format!("{reason}: {message}")
@@ -141,4 +142,76 @@ fn a_short_prefix_is_told_apart_from_host_bits() {
     }
     assert!(found("198.51.100.77/24").starts_with("NonCanonicalSpelling"));
     assert_eq!(found("10.0.0.0/8"), "");
+}
+
+#[test]
+fn no_advice_is_given_to_remove_a_range_that_pods_or_nodes_may_need() {
+    let found = |range: &str, more: &[serde_json::Value]| {
+        let mut web = balancer("web");
+        web["spec"]["loadBalancerSourceRanges"] = json!([range]);
+        let policy = policy("edge", json!({"deny": ["private"], "except": ["none"]}));
+        let objects = [
+            web,
+            list("private", &["10.0.0.0/8"]),
+            list("none", &[]),
+            policy,
+        ];
+        reasons_and_messages(&[&objects[..], more].concat()).len()
+    };
+    let node = [node("10.0.0.11")];
+    assert_eq!(found("10.244.0.0/16", &[]), 0);
+    assert_eq!(found("10.244.0.0/16", &node), 0);
+    assert_eq!(found("10.0.0.0/24", &node), 0);
+    assert_eq!(found("10.7.0.0/16", &node), 1);
+}
+
+fn node(address: &str) -> serde_json::Value {
+    json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-1"},
+        "spec": {"podCIDR": "10.244.1.0/24"},
+        "status": {"addresses": [{"type": "InternalIP", "address": address}]},
+    })
+}
+
+#[test]
+fn a_policy_is_warned_of_the_doors_that_it_leaves_open_and_of_the_nodes_network() {
+    let found = |spec| {
+        let mut web = balancer("web");
+        web["spec"]["loadBalancerSourceRanges"] = json!([]);
+        web["spec"]["externalIPs"] = json!(["198.18.0.1"]);
+        let lists = [
+            list("private", &["10.0.0.0/8"]),
+            list("probes", &["10.0.0.0/24"]),
+        ];
+        reasons_and_messages_under(
+            &[],
+            &[&lists[..], &[web, node("10.0.0.11"), policy("edge", spec)]].concat(),
+        )
+        .join("\n")
+    };
+    let open = found(json!({"deny": ["private"], "scope": "load-balancer"}));
+    for text in [
+        "SourceRangesBypassed",
+        "NodePorts",
+        "external IPs (of default/web)",
+        "cluster IPs",
+    ] {
+        assert!(open.contains(text), "{open}");
+    }
+    assert!(found(json!({"deny": ["private"]})).starts_with("RefusesNodeNetwork"));
+    assert_eq!(
+        found(json!({"deny": ["private"], "except": ["probes"]})),
+        ""
+    );
+}
+
+#[test]
+fn what_would_break_a_file_for_the_daemon_is_an_error() {
+    let mut cut_short = list("feed", &[]);
+    cut_short["spec"] = json!({});
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "Shop"}});
+    for object in [cut_short, policy("edge", json!({})), namespace] {
+        let found = findings(&[], &object.to_string());
+        assert!(found.iter().any(|it| it["severity"] == "error"), "{object}");
+    }
 }

@@ -300,12 +300,16 @@ fn on_a_real_api_server_it_agrees_on_validity_reports_a_migration_and_gives_soun
             .filter(|f| f["reason"] == reason);
         found.map(|f| f["name"].as_str().unwrap().into()).collect()
     };
+    // A deny list guards the NodePort too, which is a second difference.
     let differs = "DiffersFromKubeProxy";
-    assert_eq!(names(&[], differs), ["deny", "dual", "scope", "legacy"]);
+    assert_eq!(
+        names(&[], differs),
+        ["deny", "deny", "dual", "scope", "legacy"]
+    );
     assert_eq!(names(&["-n", "old"], differs), ["legacy"]);
     assert_eq!(
         names(&["--source-range-mode=audit"], differs),
-        ["deny", "scope"]
+        ["deny", "deny", "scope"]
     );
     assert_eq!(names(&[], "AddressInClusterNetwork"), ["same", "same"]);
 

@@ -13,9 +13,7 @@ use crate::rig::daemon::{Launch, METRICS_PORT};
 use crate::rig::lab::{CLUSTER_CIDR, POD_PORT};
 use crate::rig::responder::Responder;
 use crate::rig::wait::setting;
-use crate::rig::{
-    Cluster, Daemon, Family, Lab, Manifests, Outcome, Protocol, Service, V4, eventually_eq,
-};
+use crate::rig::{Cluster, Daemon, Family, Lab, Manifests, Outcome, eventually_eq};
 
 const CASES: u16 = 100;
 /// Each case has a source port of its own, by which the node tells its packets.
@@ -53,35 +51,6 @@ fn with_a_pod_bridge_and_everything_masqueraded() {
         5,
         &[mode, "--pod-bridge-interface=pod-a", "--masquerade-all"],
     );
-}
-
-#[test]
-fn where_a_node_ports_guard_covers_another_services_frontend() {
-    let (lab, files) = (Lab::new(), Manifests::new());
-    let guarded = (Service::new("guarded", 1).with_node_ports())
-        .annotation("kube-sluice/source-ranges-scope", "all")
-        .annotation("kube-sluice/deny-source-ranges", "198.51.100.0/24");
-    let shared = lab.node().port(V4, guarded.node_port());
-    let open = (Service::new("open", 2).ports(&[(Protocol::Tcp, shared.port())]))
-        .spec(json!({"externalIPs": [shared.ip()]}));
-    files.apply(lab.node().object());
-    files.apply_all([&guarded, &open]);
-    files.apply_all(open.slices([lab.pod("a")]));
-    let _daemon = lab.node().sluice(&files).start();
-
-    lab.client("192.0.2.7").tcp(shared).wait_for_pod("a");
-    assert_eq!(
-        lab.client("198.51.100.7").tcp(shared).once(),
-        Outcome::Dropped
-    );
-    let answer = parsed(
-        unprivileged_explain()
-            .args([&files.flag(), "--node=node-1", "--from=198.51.100.7"])
-            .arg(format!("--to={shared}")),
-    );
-    assert_eq!(answer["verdict"], "drop");
-    assert_eq!(answer["frontend"]["service"], "default/open");
-    assert_eq!(answer["sourceRanges"]["service"], "default/guarded");
 }
 
 fn agree(seed: u64, flags: &[&str]) {

@@ -239,3 +239,55 @@ fn input_that_cannot_be_read_gives_no_report() {
         );
     }
 }
+
+#[test]
+fn a_policy_for_load_balancers_alone_has_its_open_doors_named() {
+    let with = |spec| {
+        vec![
+            balancer("web", 1).with_external_ips().json(),
+            list("feed", &["192.0.2.0/24"]),
+            policy("edge", spec),
+        ]
+    };
+    let narrow = with(json!({"deny": ["feed"], "scope": "load-balancer"}));
+    assert_eq!(
+        rows(&report(&[], &narrow)["frontends"], VERDICT),
+        [
+            "web external-ip everyone unguarded-external-ip",
+            "web node-port everyone unguarded-node-port",
+            "web cluster-ip everyone unguarded-cluster-ip",
+            "web load-balancer all-but-listed",
+        ]
+    );
+    let wide = with(json!({"deny": ["feed"]}));
+    assert_eq!(
+        rows(&report(&[], &wide)["frontends"], "/reach /sideDoor"),
+        ["all-but-listed"; 3]
+    );
+
+    let change = parsed(&run(&["--proposed=-", "-o=json"], &narrow, &wide[2..]));
+    assert_eq!(
+        rows(&change["changes"], "/kind /closes/ranges"),
+        ["external-ip", "node-port", "cluster-ip"].map(|kind| format!("{kind} [\"192.0.2.0/24\"]"))
+    );
+}
+
+#[test]
+fn a_policy_that_refuses_the_nodes_network_gets_a_note_unless_it_has_an_exception() {
+    let notes = |spec| {
+        let addresses = json!([{"type": "InternalIP", "address": "10.0.0.11"}]);
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "a"}, "status": {"addresses": addresses}});
+        let objects = [
+            node,
+            balancer("web", 1).json(),
+            list("bogons", &["10.0.0.0/8"]),
+            policy("edge", spec),
+        ];
+        report(&[], &objects)["notes"].to_string()
+    };
+    assert!(notes(json!({"deny": ["bogons"]})).contains("refuses the nodes' own network"));
+    assert_eq!(
+        notes(json!({"deny": ["bogons"], "except": ["bogons"]})),
+        "[]"
+    );
+}

@@ -2,17 +2,6 @@
 
 use super::*;
 
-/// Connections from a source that stays refused, and from one that stays admitted.
-fn watch(lab: &Lab, target: SocketAddr) -> impl FnOnce() {
-    let probe = |host| lab.client(V4.documentation_ip(host)).tcp(target);
-    let refused = probe(ATTACKER).patience(Duration::from_millis(2)).stream();
-    let admitted = probe(OFFICE).stream();
-    move || {
-        refused.finish().assert_all_dropped();
-        admitted.finish().assert_all_answered();
-    }
-}
-
 #[test]
 fn edits_and_restarts_leave_no_gap() {
     let web = balancer("web", 1);
@@ -109,5 +98,113 @@ fn a_source_that_joins_a_deny_list_loses_its_open_connections_in_every_mode() {
         ));
         eventually("the connection to stop", || cut.ask().pod().is_none());
         assert_eq!(kept.ask().pod(), Some("a"));
+    }
+}
+
+#[test]
+fn renaming_a_list_changes_no_verdict_in_whatever_order_the_watches_deliver() {
+    let lab = Lab::new();
+    let api = ApiServer::start(&lab);
+    api.install_crds();
+    let services = Vec::from_iter((1..=30).map(|number| balancer(&format!("s{number}"), number)));
+    api.apply_all(
+        services
+            .iter()
+            .flat_map(|it| it.with_slices([lab.pod("a")])),
+    );
+    let lists = |round: usize| {
+        [("deny", &[ATTACKER][..]), ("allow", &[OFFICE, ATTACKER])]
+            .map(|(name, hosts)| long_list(&format!("{name}-{round}"), hosts, 5000))
+    };
+    let edge = |round: usize| {
+        policy(
+            "edge",
+            json!({"deny": [format!("deny-{round}")], "allow": [format!("allow-{round}")]}),
+        )
+    };
+    api.apply_all(lists(0));
+    api.apply(edge(0));
+    let admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
+    let _daemon = lab.node().sluice(&api).arg(admin).start();
+    let finish = [&services[0], &services[29]].map(|service| watch(&lab, service.lb(V4)));
+    let open = lab
+        .client(V4.documentation_ip(OFFICE))
+        .tcp(services[29].lb(V4))
+        .connect();
+
+    for (round, order) in (1..).zip([[0, 1, 2], [2, 1, 0], [1, 2, 0], [0, 2, 1]]) {
+        for step in order {
+            match step {
+                0 => api.apply_all(lists(round)),
+                1 => api.apply(edge(round)),
+                _ => lists(round - 1).iter().for_each(|list| api.delete(list)),
+            }
+        }
+        eventually("the old lists to go", || {
+            let sets = lab
+                .node()
+                .netns
+                .exec("nft", &["--terse", "list", "sets"], "");
+            sets.contains(&format!("/deny-{round}/")) && !sets.contains(&format!("-{}/", round - 1))
+        });
+    }
+    finish.into_iter().for_each(|finish| finish());
+    assert_eq!(open.ask().pod(), Some("a"));
+}
+
+#[test]
+fn moving_to_an_equal_list_while_a_feed_is_being_written_cuts_nobody() {
+    let on = |list| balancer("web", 1).annotation(ALLOW_LISTS, list);
+    let fed = balancer("fed", 2).annotation(DENY_LISTS, "feed");
+    let lab = Lab::new();
+    let files = manifests(&lab, [&on("old"), &fed]);
+    files.apply(long_list("old", &[OFFICE], 0));
+    let _daemon = lab.node().sluice(&files).start();
+    let office = lab
+        .client(V4.documentation_ip(OFFICE))
+        .tcp(on("old").lb(V4));
+    let connections = Vec::from_iter((0..20).map(|_| office.connect()));
+    let cut = lab
+        .client(V4.documentation_ip(STRANGER))
+        .tcp(fed.lb(V4))
+        .connect();
+
+    files.apply(long_list("feed", &[STRANGER], 30_000));
+    files.apply(long_list("new", &[OFFICE], 0));
+    files.apply(on("new"));
+    files.delete(long_list("old", &[], 0));
+    eventually("the feed's sweep", || cut.ask().pod().is_none());
+    assert!(connections.iter().all(|it| it.ask().pod() == Some("a")));
+}
+
+#[test]
+fn an_edit_of_a_long_list_leaves_its_set_alone_also_across_a_restart() {
+    let web = balancer("web", 1).annotation(DENY_LISTS, "feed");
+    let lab = Lab::new();
+    let files = manifests(&lab, [&web]);
+    files.apply(long_list("feed", &[ATTACKER], 2000));
+    let mut daemon = lab.node().sluice(&files).start();
+    let bases = || {
+        let sets = lab
+            .node()
+            .netns
+            .exec("nft", &["--terse", "list", "sets"], "");
+        Vec::from_iter(
+            sets.lines()
+                .filter(|it| it.contains("list4/feed/"))
+                .map(String::from),
+        )
+    };
+    let before = bases();
+    assert_eq!(before.len(), 1);
+    for (denied, admitted) in [
+        (&[ATTACKER, COMPANY][..], &[OFFICE, STRANGER][..]),
+        (&[STRANGER], &[OFFICE, ATTACKER, COMPANY]),
+    ] {
+        files.apply(long_list("feed", denied, 2000));
+        wait_for_admitted(&lab, |family| web.lb(family), admitted);
+        daemon.restart();
+        wait_for_admitted(&lab, |family| web.lb(family), admitted);
+        assert_eq!(bases(), before);
     }
 }

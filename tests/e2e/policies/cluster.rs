@@ -23,6 +23,7 @@ fn assert_schemas_validate(api: &ApiServer) {
         (json!({"action": "log"}), "spec.action"),
         (json!({"deny": "feed"}), "spec.deny"),
         (json!({"allow": ["Office"]}), "spec.allow[0]"),
+        (json!({"except": too_many}), "at most 16"),
         (json!({"defaultAllow": too_many}), "at most 32"),
         (json!({"denny": ["feed"]}), "spec.denny"),
         (
@@ -53,10 +54,7 @@ fn assert_schemas_validate(api: &ApiServer) {
         "sound",
         expression(json!({"key": "example.com/a", "operator": "Exists"})),
     ));
-    assert_eq!(
-        (status, &stored["spec"]["scope"]),
-        (201, &json!("load-balancer"))
-    );
+    assert_eq!((status, &stored["spec"]["scope"]), (201, &json!("all")));
 }
 
 #[test]
@@ -107,12 +105,19 @@ fn crds_are_picked_up_live_validate_and_select_by_namespace() {
     ] {
         assert!(table.contains(text), "{table}");
     }
-    eventually("an Event on the policy", || {
+    api.apply(policy("office", json!({"allow": ["office"]})));
+    wait_for_event(&api, "MissingList");
+    wait_for_event(&api, "RefusesNodeNetwork");
+}
+
+#[track_caller]
+fn wait_for_event(api: &ApiServer, reason: &str) {
+    eventually(reason, || {
         let events = api.get("/api/v1/events?fieldSelector=involvedObject.kind=SourceRangePolicy");
         events["items"]
             .as_array()
             .unwrap()
             .iter()
-            .any(|it| it["reason"] == "MissingList")
+            .any(|it| it["reason"] == reason)
     });
 }

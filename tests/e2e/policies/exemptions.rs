@@ -118,3 +118,27 @@ fn a_default_route_in_a_side_table_makes_a_second_uplink_face_outside_but_no_pod
     files.delete(policy("bogons", json!({})));
     forged.wait_for_pod("a");
 }
+
+#[test]
+fn a_list_edit_cuts_no_pod_that_is_known_only_by_its_interface() {
+    let web = balancer("web", 1);
+    let lab = Lab::new();
+    let files = manifests(&lab, [&web]);
+    files.delete(lab.node().object());
+    files.apply(policy("office", json!({"allow": ["office"]})));
+    let launch = lab.node().sluice(&files).without("--cluster-cidr");
+    let flags = [
+        "--detect-local-mode=InterfaceNamePrefix",
+        "--pod-interface-name-prefix=pod-",
+    ];
+    let _daemon = launch.args(flags).start();
+    let clients = [
+        lab.pod("b").client(),
+        lab.client(V4.documentation_ip(OFFICE)),
+    ];
+    let [kept, cut] = clients.map(|client| client.tcp(web.lb(V4)).connect());
+    assert_eq!(cut.ask().pod(), Some("a"));
+    files.apply(long_list("office", &[STRANGER], 0));
+    eventually("the connection to stop", || cut.ask().pod().is_none());
+    assert_eq!(kept.ask().pod(), Some("a"));
+}

@@ -1,9 +1,13 @@
 //! Shared lists and cluster-wide policies of source ranges.
 
+mod budgets;
 mod changes;
 mod cluster;
+mod decision;
+mod doors;
 mod exemptions;
 mod rules;
+mod unreadable;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -53,6 +57,37 @@ fn balancer(name: &str, number: u32) -> Service {
     Service::new(name, number).load_balancer()
 }
 
+fn labelled(service: Service, policy: &str) -> Service {
+    service.patch(json!({"metadata": {"labels": {"under": policy}}}))
+}
+
+fn selecting(label: &str, mut spec: Value) -> Value {
+    spec["serviceSelector"] = json!({"matchLabels": {"under": label}});
+    spec
+}
+
+/// The ranges of [`hosts`], and so many others that hold no client of any test.
+fn long_list(name: &str, numbers: &[u8], others: u32) -> Value {
+    let others = (0..others).map(|it| IpAddr::from((0x6440_0000 + 2 * it).to_be_bytes()));
+    let ranges = Vec::from_iter(others.chain(hosts(numbers)));
+    object("SourceRangeList", name, json!({"ranges": ranges}))
+}
+
+/// What node-1's daemon says of a TCP or UDP connection that comes by `link`.
+fn explain(lab: &Lab, source: IpAddr, link: &str, target: &str) -> Value {
+    let explain = daemon::Launch::bare(&lab.node().netns).args(["explain", "-ojson"]);
+    let question = [
+        format!("--from={source}"),
+        format!("--interface={link}"),
+        format!("--to={target}"),
+    ];
+    let output = explain.args(question).command().output().unwrap();
+    let answer: Value =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    assert_eq!(answer["askedDaemon"], true);
+    answer
+}
+
 /// The kernel makes a whole TCP handshake inside `connect`, so a short silence is a drop.
 fn is_admitted(probe: Probe) -> bool {
     match probe.clone().patience(Duration::from_millis(15)).once() {
@@ -77,6 +112,17 @@ fn wait_for_admitted(lab: &Lab, target: impl Fn(Family) -> SocketAddr, expected:
             expected.to_vec(),
             || EVERYONE.into_iter().filter(passes).collect(),
         );
+    }
+}
+
+/// Connections from a source that stays refused, and from one that stays admitted.
+fn watch(lab: &Lab, target: SocketAddr) -> impl FnOnce() {
+    let probe = |host| lab.client(V4.documentation_ip(host)).tcp(target);
+    let refused = probe(ATTACKER).patience(Duration::from_millis(2)).stream();
+    let admitted = probe(OFFICE).stream();
+    move || {
+        refused.finish().assert_all_dropped();
+        admitted.finish().assert_all_answered();
     }
 }
 

@@ -2,15 +2,6 @@
 
 use super::*;
 
-fn labelled(service: Service, policy: &str) -> Service {
-    service.patch(json!({"metadata": {"labels": {"under": policy}}}))
-}
-
-fn selecting(label: &str, mut spec: Value) -> Value {
-    spec["serviceSelector"] = json!({"matchLabels": {"under": label}});
-    spec
-}
-
 #[test]
 fn any_deny_wins_and_every_ceiling_must_admit_in_every_mode() {
     let under = |name, number, policy| labelled(balancer(name, number), policy);
@@ -113,36 +104,6 @@ fn any_deny_wins_and_every_ceiling_must_admit_in_every_mode() {
         );
         assert_eq!(not_enforced(&daemon, "default", "missing_deny_list"), None);
     }
-}
-
-#[test]
-fn the_scope_all_guards_side_doors_but_never_the_cluster_ip() {
-    let narrow = labelled(balancer("narrow", 1).with_external_ips(), "narrow");
-    let wide = labelled(balancer("wide", 2).with_external_ips(), "wide");
-    let lab = Lab::new();
-    let files = manifests(&lab, [&narrow, &wide]);
-    files.apply(policy(
-        "narrow",
-        selecting("narrow", json!({"allow": ["office"]})),
-    ));
-    files.apply(policy(
-        "wide",
-        selecting("wide", json!({"allow": ["office"], "scope": "all"})),
-    ));
-    let _daemon = lab.node().sluice(&files).start();
-    for (service, side_doors) in [(&narrow, &EVERYONE[..]), (&wide, &[OFFICE, ATTACKER])] {
-        wait_for_admitted(&lab, |family| service.lb(family), &[OFFICE, ATTACKER]);
-        wait_for_admitted(&lab, |family| service.external_ip(family), side_doors);
-        wait_for_admitted(
-            &lab,
-            |family| lab.node().port(family, service.node_port()),
-            side_doors,
-        );
-        wait_for_admitted(&lab, |family| service.cluster_ip(family), &EVERYONE);
-    }
-    let over_udp = |host| lab.client(V4.documentation_ip(host)).udp(wide.lb(V4));
-    assert_eq!(over_udp(OFFICE).answer().pod, "a");
-    assert_eq!(over_udp(STRANGER).once(), Outcome::Dropped);
 }
 
 #[test]

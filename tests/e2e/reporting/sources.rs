@@ -99,10 +99,7 @@ fn status_and_metrics_follow_lists_and_policies() {
 
     let table = status_text(&lab, &[]);
     assert_has_row(&table, "office 2 1 1");
-    assert_has_row(
-        &table,
-        "threats enforce load-balancer absent, feed - - absent",
-    );
+    assert_has_row(&table, "threats enforce all absent, feed - - - absent");
     for clause in [
         "only list office or 192.0.2.0/24",
         "not lists absent, feed (policy threats)",

@@ -183,6 +183,10 @@ impl Launch {
         command
     }
 
+    pub fn arguments(&self) -> &[String] {
+        &self.args
+    }
+
     /// Starts it, and waits for nothing.
     pub fn spawn(&self) -> Daemon {
         Daemon {

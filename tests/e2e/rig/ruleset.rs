@@ -148,6 +148,9 @@ impl Block<'_> {
     }
 
     fn add_facts(&self, blocks: &[Block], facts: &mut BTreeSet<String>) {
+        if self.name.contains("/_nodes/") {
+            return;
+        }
         let name = match self.name.split_once(['-', '/']) {
             // The rest is the interface's index, an id, or a digest of the host's own addresses.
             Some((kind @ ("ingress" | "fence" | "ranges4" | "ranges6"), _)) => kind,
@@ -165,7 +168,9 @@ impl Block<'_> {
             .take_while(|it| !it.starts_with("elements"))
             .enumerate()
         {
-            let words = line.split(' ').filter(|word| !word.starts_with("@ranges"));
+            let words = line
+                .split(' ')
+                .filter(|word| !word.starts_with("@ranges") && !word.contains("/_nodes/"));
             add(format!("{position} {}", Vec::from_iter(words).join(" ")));
         }
         let elements = self.elements();

@@ -49,7 +49,7 @@ fn a_deny_list_with_no_valid_entry_closes_only_under_strict() {
 }
 
 #[test]
-fn node_ports_and_external_ips_are_guarded_only_when_the_scope_is_all_or_unknown() {
+fn allowed_ranges_guard_the_other_frontends_only_when_the_scope_is_all_or_unknown() {
     let scoped = |name, number| guarded(name, number).with_external_ips();
     let services = [
         scoped("unset", 1),
@@ -66,7 +66,11 @@ fn node_ports_and_external_ips_are_guarded_only_when_the_scope_is_all_or_unknown
                 assert_verdict(site.lab.pod("b").client().tcp(target), open);
                 assert_verdict(site.lab.node().client().tcp(target), open);
             }
-            site.assert_verdict(unlisted(family), service.cluster_ip(family), true);
+            site.assert_verdict(unlisted(family), service.cluster_ip(family), open);
+            assert_verdict(
+                site.lab.pod("b").client().tcp(service.cluster_ip(family)),
+                true,
+            );
         }
         site.daemon.wait_for_log("so it is read as all");
     });

@@ -113,7 +113,7 @@ fn interfaces(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             rules => format!("{}, {rules} rules", interface.offload),
         };
         let name = interface.name.escape_debug().to_string();
-        [name, interface.early_drop().into(), offload]
+        [name, interface.early_drop.clone(), offload]
     });
     section(out, &["INTERFACE", "EARLY DROP", "OFFLOAD"], rows)
 }

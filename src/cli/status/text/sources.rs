@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 
 use super::{joined, list, name, section};
+use crate::firewall::{AppliedRule, Role};
 use crate::model::{Action, Scope};
 use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::ServiceStatus;
 use crate::observe::{LazyList, SourceReport, Traffic};
-use crate::policy::{AppliedRule, Role};
 
 pub fn ranges(out: &mut dyn Write, services: &[ServiceReport], shown: usize) -> io::Result<()> {
     let rows = services.iter().filter_map(|service| {
@@ -60,7 +60,11 @@ fn clause(rule: &AppliedRule, status: &ServiceStatus, shown: usize) -> String {
         "lists"
     };
     let mut clause = format!("{verb} {noun} {}", names(&rule.lists));
+    if !rule.except.is_empty() {
+        clause += &format!(", except {}", names(&rule.except));
+    }
     match &rule.policy {
+        None if rule.kept => clause += " (kept from a policy that cannot be read)",
         Some(policy) => clause += &format!(" (policy {})", policy.escape_debug()),
         // The Service's annotation adds lists to its own ranges.
         None if rule.role != Role::Deny && !status.allowed_ranges.is_empty() => {
@@ -132,6 +136,7 @@ pub fn lists_and_policies(out: &mut dyn Write, report: &Report) -> io::Result<()
             names(&policy.deny),
             names(&policy.allow),
             names(&policy.default_allow),
+            names(&policy.except),
             names(&policy.missing_lists),
         ]
     });
@@ -142,6 +147,7 @@ pub fn lists_and_policies(out: &mut dyn Write, report: &Report) -> io::Result<()
         "DENY",
         "ALLOW",
         "DEFAULT ALLOW",
+        "EXCEPT",
         "MISSING LISTS",
     ];
     section(out, &headers, rows)

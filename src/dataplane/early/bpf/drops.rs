@@ -7,8 +7,8 @@ use foldhash::HashMap;
 
 use super::layout::{self, DropCounts, Source, SourceKey};
 use super::pauses::Pauses;
+use crate::model::FrontendKey;
 use crate::observe::Traffic;
-use crate::policy::FrontendKey;
 
 pub struct Drops {
     pub(super) totals: PerCpuHashMap<MapData, u32, DropCounts>,

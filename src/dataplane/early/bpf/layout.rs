@@ -2,8 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::model::{Family, Protocol};
-use crate::policy::FrontendKey;
+use crate::model::{Family, FrontendKey, Protocol};
 
 pub const MOST_CONDITIONS: usize = 32;
 pub const SET_CLUSTER_SOURCES: u32 = 1;
@@ -49,7 +48,7 @@ pub struct PageKey {
     page: u32,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Hash)]
 #[repr(C)]
 pub struct Page {
     pub first_child: u32,

@@ -1,6 +1,6 @@
 //! The early drop in BPF. Its source is in `bpf/`, at the repository's root.
 
-mod conditions;
+pub(super) mod conditions;
 mod drops;
 mod layout;
 mod pages;

@@ -6,8 +6,7 @@
 use std::net::IpAddr;
 
 use super::layout::{PAGE_BYTES, Page};
-use crate::model::Family;
-use crate::policy::AddressSet;
+use crate::model::{AddressSet, Family};
 
 /// Gives `write` each page with its number. The root is 0, and comes last.
 pub fn lay_out<E>(
@@ -15,35 +14,39 @@ pub fn lay_out<E>(
     mut write: impl FnMut(u32, &Page) -> Result<(), E>,
 ) -> Result<(), E> {
     let family = set.family();
-    let bounds = set.bounds().flat_map(|(first, end)| [Some(first), end]);
-    let mut bounds = bounds.flatten().map(number).peekable();
     // The first stretch begins at zero, whether it is inside the set or not.
-    let starts_inside = bounds.next_if_eq(&0).is_some();
-    let mut entries: Box<dyn Iterator<Item = u128>> = Box::new([0].into_iter().chain(bounds));
+    let mut entries = Vec::with_capacity(1 + 2 * set.len());
+    entries.push(0);
+    let starts_inside = set
+        .bounds()
+        .next()
+        .is_some_and(|(first, _)| first.is_unspecified());
+    for (first, past_last) in set.bounds() {
+        entries.extend(Some(number(first)).filter(|&it| it != 0));
+        entries.extend(past_last.map(number));
+    }
     let (mut next_number, mut next_child) = (1, 0);
     loop {
         let (level_start, mut firsts) = (next_number, Vec::new());
-        let mut level = entries.peekable();
-        while let Some(&first) = level.peek() {
-            let chunk = Vec::from_iter(level.by_ref().take(PAGE_BYTES / width(family)));
+        for chunk in entries.chunks(PAGE_BYTES / width(family)) {
             // A full page has an even number of entries, so every leaf starts as the first does.
             let page = Page {
                 first_child: next_child,
                 last_entry: chunk.len() as u16 - 1,
                 starts_inside: starts_inside.into(),
-                entries: encode(family, &chunk),
+                entries: encode(family, chunk),
             };
-            if firsts.is_empty() && level.peek().is_none() {
+            if chunk.len() == entries.len() {
                 return write(0, &page);
             }
             write(next_number, &page)?;
-            firsts.push(first);
+            firsts.push(chunk[0]);
             next_number += 1;
             if next_child != 0 {
                 next_child += chunk.len() as u32;
             }
         }
-        (entries, next_child) = (Box::new(firsts.into_iter()), level_start);
+        (entries, next_child) = (firsts, level_start);
     }
 }
 

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
 use fastrand::Rng;
-use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::{Drops, Hook, Program, Writer};
 use crate::dataplane::early::EarlySettings;
-use crate::dataplane::early::guarded::{GuardGroup, GuardedService, NodeAddresses, ranges};
+use crate::dataplane::early::guarded::{GuardGroup, GuardedService, NodeAddresses};
+use crate::firewall::fixtures::{self, guard, naming, of_policy, ranges as networks};
+use crate::firewall::{Guard, ListState, Lists, Role, Standing, Test};
 use crate::host::with_shipped_capabilities;
-use crate::model::{Family, ObjectId, PerFamily, Protocol};
-use crate::policy::{Check, Effect, FrontendKey, Guard, ListName, ListTest, Ranges};
+use crate::model::{Action, Family, FrontendKey, ListName, ObjectId, Protocol, Ranges};
 
 struct Node {
     program: Program,
@@ -38,24 +38,21 @@ impl Node {
         }
     }
 
-    fn guard(&self, number: u32, frontends: &[FrontendKey], enforced: Check) {
-        self.guard_groups(number, [(frontends, enforced)]);
+    fn guard(&self, number: u32, frontends: &[FrontendKey], guard: Arc<Guard>) {
+        self.guard_groups(number, [(frontends, guard)]);
     }
 
     /// The frontends of a group share one guard.
-    fn guard_groups<const N: usize>(&self, number: u32, groups: [(&[FrontendKey], Check); N]) {
-        let frontends = groups.into_iter().flat_map(|(frontends, enforced)| {
-            let guard = Arc::new(Guard {
-                enforced,
-                ..Guard::default()
-            });
-            frontends.iter().map(move |it| (*it, guard.clone()))
-        });
-        self.writer.set_service(Arc::new(GuardedService {
+    fn guard_groups<const N: usize>(&self, number: u32, groups: [(&[FrontendKey], Arc<Guard>); N]) {
+        let frontends = (groups.into_iter())
+            .flat_map(|(frontends, guard)| frontends.iter().map(move |it| (*it, guard.clone())));
+        let service = GuardedService {
             number,
             id: Arc::new(ObjectId::new("default", "web")),
             groups: GuardGroup::gather(frontends.collect()),
-        }));
+        };
+        self.writer
+            .set_service(Arc::new(service), Default::default());
     }
 
     fn wait_for_writer(&self) {
@@ -97,29 +94,12 @@ fn frontends() -> [FrontendKey; 2] {
     ["203.0.113.1", "2001:db8:1::1"].map(|address| frontend(address, Protocol::Tcp))
 }
 
-fn networks(texts: &[&str]) -> Ranges {
-    ranges(&Vec::from_iter(texts.iter().map(|it| it.parse().unwrap())))
+fn admitting(admitted: &Ranges) -> Arc<Guard> {
+    guard([fixtures::admitting(admitted)])
 }
 
-fn admitting(admitted: &Ranges) -> Check {
-    Check {
-        admitted: PerFamily::from_fn(|family| Some(admitted[family].clone())),
-        judges_open_connections: true,
-        tests: Vec::new(),
-    }
-}
-
-fn denying(list: &ListName) -> Check {
-    let test = ListTest {
-        effect: Effect::Deny,
-        lists: [list.clone()].into(),
-        own: None,
-        from_policy: false,
-    };
-    Check {
-        tests: vec![test],
-        ..Check::default()
-    }
+fn denying(list: &ListName) -> Arc<Guard> {
+    guard([naming(Role::Deny, std::slice::from_ref(list))])
 }
 
 /// Half of them are so close to the ends of the address space, or of a half of an IPv6 address,
@@ -145,60 +125,68 @@ fn random_ranges(rng: &mut Rng) -> Ranges {
         IpNet::new(host.addr(), length).unwrap()
     };
     let both = (0..count).flat_map(|_| Family::ALL.map(&mut network));
-    ranges(&Vec::from_iter(both))
+    Ranges::new(Vec::from_iter(both))
 }
 
-fn random_check(rng: &mut Rng, names: &[ListName]) -> Check {
-    let own = random_ranges(rng);
-    let admitted = PerFamily::from_fn(|family| (rng.u8(..3) == 0).then(|| own[family].clone()));
-    let tests = (0..rng.usize(..4)).map(|_| {
-        let effect = [Effect::Allow, Effect::Deny][rng.usize(..2)];
-        ListTest {
-            effect,
-            lists: names.iter().filter(|_| rng.bool()).cloned().collect(),
-            own: (effect == Effect::Allow && rng.bool()).then(|| random_ranges(rng)),
-            from_policy: rng.bool(),
-        }
-    });
-    Check {
-        admitted,
-        judges_open_connections: true,
-        tests: tests.collect(),
+fn random_guard(rng: &mut Rng, names: &[ListName]) -> Arc<Guard> {
+    let mut tests = Vec::new();
+    if rng.u8(..3) == 0 {
+        tests.push(fixtures::admitting(&random_ranges(rng)));
     }
+    for _ in 0..rng.usize(..3) {
+        let role = [Role::Allow, Role::Deny][rng.usize(..2)];
+        let lists = Vec::from_iter(names.iter().filter(|_| rng.bool()).take(2).cloned());
+        let except = Vec::from_iter(rng.choice(names).filter(|_| rng.u8(..3) == 0).cloned());
+        tests.push(match (rng.u8(..3), role) {
+            (0, _) => of_policy(role, &lists, &except),
+            (1, Role::Allow) => Test {
+                own: fixtures::admitting(&random_ranges(rng)).own,
+                ..naming(role, &lists)
+            },
+            _ => naming(role, &lists),
+        });
+    }
+    guard(tests)
 }
 
 #[test]
-fn the_program_drops_exactly_the_syns_that_the_check_refuses_through_any_edits() {
+fn the_program_drops_exactly_the_syns_that_the_guard_refuses_through_any_edits() {
     let (mut node, mut rng) = (Node::new(), Rng::with_seed(12));
     let names = ["a", "b", "c"].map(ListName::from);
-    let mut lists = HashMap::default();
+    let mut lists = Lists::default();
+    let edit = |node: &Node, lists: &mut Lists, name: &ListName, addresses: Ranges| {
+        lists.set(name.clone(), ListState::of_addresses(addresses.clone()));
+        node.writer.set_list(name.clone(), Some(addresses));
+    };
     for name in &names {
-        lists.insert(name.clone(), random_ranges(&mut rng));
-        node.writer.set_list(name.clone(), lists.get(name).cloned());
+        edit(&node, &mut lists, name, random_ranges(&mut rng));
     }
-    let (mut check, mut addresses) = (Check::default(), NodeAddresses::default());
+    let (mut guard, mut addresses) = (Arc::<Guard>::default(), NodeAddresses::default());
     let mut verdicts = [0, 0];
     for round in 0..150 {
         match rng.u8(..4) {
             0 => {
                 let name = &names[rng.usize(..names.len())];
-                lists.insert(name.clone(), random_ranges(&mut rng));
-                node.writer.set_list(name.clone(), lists.get(name).cloned());
+                edit(&node, &mut lists, name, random_ranges(&mut rng));
             }
             1 => {
                 addresses.cluster_sources = random_ranges(&mut rng);
                 node.writer.set_node(addresses.clone());
             }
             _ => {
-                check = random_check(&mut rng, &names);
-                node.guard(1, &frontends(), check.clone());
+                guard = random_guard(&mut rng, &names);
+                node.guard(1, &frontends(), guard.clone());
             }
         }
         node.wait_for_writer();
         for target in frontends().into_iter().cycle().take(200) {
             let source = random_address(&mut rng, target.family());
-            let is_exempt = addresses.cluster_sources[target.family()].contains(source);
-            let passes = check.passes(source, is_exempt, |name| lists.get(name).cloned());
+            let standing = match addresses.cluster_sources.contains(source) {
+                true => Standing::Member,
+                false => Standing::Outsider,
+            };
+            let mut findings = guard.findings(Action::Enforce, source, standing, &lists);
+            let passes = findings.all(|finding| finding.admits);
             assert_eq!(
                 node.drops(source, target),
                 !passes,
@@ -221,7 +209,7 @@ fn a_list_of_half_a_million_holds_and_stops_dropping_the_moment_it_is_edited() {
     let every_other = |first: u32| {
         let numbers = (first..).step_by(2).take(ENTRIES as usize);
         let hosts = numbers.flat_map(|it| Family::ALL.map(|family| host(family, it).into()));
-        ranges(&Vec::from_iter(hosts))
+        Ranges::new(Vec::from_iter(hosts))
     };
     let (mut node, feed) = (Node::new(), ListName::from("feed"));
     let (even, odd) = (every_other(0), every_other(1));
@@ -245,8 +233,7 @@ fn a_list_of_half_a_million_holds_and_stops_dropping_the_moment_it_is_edited() {
 #[test]
 fn a_list_that_is_not_known_refuses_nobody_here() {
     let (mut node, office) = (Node::new(), ListName::from("office"));
-    let mut check = denying(&office);
-    check.tests[0].effect = Effect::Allow;
+    let check = guard([naming(Role::Allow, std::slice::from_ref(&office))]);
     let (stranger, target) = ([198, 51, 100, 7].into(), frontends()[0]);
     node.guard(1, &[target], check);
     for list in [None, Some(networks(&["192.0.2.0/24"])), None] {
@@ -288,10 +275,10 @@ fn a_frontend_that_passes_to_another_service_keeps_the_new_guard() {
     let sources = [[192, 0, 2, 1], [192, 0, 2, 2]].map(IpAddr::from);
     node.guard(1, &[target], admitting(&networks(&["192.0.2.1/32"])));
     node.guard(2, &[target], admitting(&networks(&["192.0.2.2/32"])));
-    node.guard(1, &[], Check::default());
+    node.guard(1, &[], Arc::default());
     node.wait_for_writer();
     assert_eq!(sources.map(|it| node.drops(it, target)), [true, false]);
-    node.guard(2, &[], Check::default());
+    node.guard(2, &[], Arc::default());
     node.wait_for_writer();
     assert_eq!(sources.map(|it| node.drops(it, target)), [false, false]);
 }
@@ -306,7 +293,7 @@ fn a_node_port_is_guarded_on_its_addresses_unless_another_guard_comes_first() {
     let targets = ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|it| frontend(it, Protocol::Tcp));
     let node_port = FrontendKey::node_port(Family::V4, Protocol::Tcp, 80);
     node.guard(1, &[node_port], admitting(&networks(&[])));
-    node.guard(2, &[targets[1]], Check::default());
+    node.guard(2, &[targets[1]], Arc::default());
     node.wait_for_writer();
     let dropped = targets.map(|target| node.drops([192, 0, 2, 7].into(), target));
     assert_eq!(dropped, [true, false, false]);

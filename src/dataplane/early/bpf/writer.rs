@@ -1,5 +1,6 @@
 //! Writes guards and lists into the maps, on a thread of its own.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, mpsc};
 
@@ -14,13 +15,15 @@ use super::layout::{
 use super::pauses::{Pause, Pauses, pause_of};
 use super::sets::Sets;
 use crate::dataplane::early::guarded::{GuardedService, NodeAddresses};
-use crate::policy::{Check, FrontendKey, ListName, Ranges};
+use crate::firewall::Guard;
+use crate::model::{Action, Family, FrontendKey, ListName, PerFamily, Ranges};
 
 /// A Service's further frontends are left to nftables, so that it cannot fill the map alone.
 const MOST_FRONTENDS_PER_SERVICE: usize = 4096;
 
 enum Change {
-    Service(Arc<GuardedService>),
+    /// With the frontends to leave out.
+    Service(Arc<GuardedService>, BTreeSet<FrontendKey>),
     List(ListName, Option<Ranges>),
     Node(NodeAddresses),
 }
@@ -46,8 +49,8 @@ impl Writer {
         Ok(Self { pauses, changes })
     }
 
-    pub fn set_service(&self, service: Arc<GuardedService>) {
-        self.send(pause_of(service.number), Change::Service(service));
+    pub fn set_service(&self, service: Arc<GuardedService>, left_out: BTreeSet<FrontendKey>) {
+        self.send(pause_of(service.number), Change::Service(service, left_out));
     }
 
     pub fn set_list(&self, name: ListName, ranges: Option<Ranges>) {
@@ -103,7 +106,7 @@ impl GuardMaps {
 
     fn apply(&mut self, change: Change) {
         match change {
-            Change::Service(service) => self.replace_service(&service),
+            Change::Service(service, left_out) => self.replace_service(&service, &left_out),
             Change::List(name, ranges) => {
                 let outcome = self.sets.set_list(name, ranges);
                 self.note(outcome);
@@ -123,7 +126,7 @@ impl GuardMaps {
 
     /// The old entries go first, so that a failed write leaves nothing stale. The old sets go
     /// last, so that one which is still wanted is not written again.
-    fn replace_service(&mut self, service: &GuardedService) {
+    fn replace_service(&mut self, service: &GuardedService, left_out: &BTreeSet<FrontendKey>) {
         let old = self.services.remove(&service.number).unwrap_or_default();
         for frontend in old.frontends {
             if self.owners.get(&frontend) == Some(&service.number) {
@@ -133,9 +136,13 @@ impl GuardMaps {
         }
         let mut new = Written::default();
         for (number, group) in (0..).zip(&service.groups) {
-            let guard = self.guard(service.number, number, &group.guard.enforced, &mut new);
+            let mut guards = PerFamily::<Option<layout::Guard>>::default();
             let room = MOST_FRONTENDS_PER_SERVICE - new.frontends.len();
-            for &frontend in group.frontends.iter().take(room) {
+            let frontends = group.frontends.iter().filter(|it| !left_out.contains(it));
+            for &frontend in frontends.take(room) {
+                let family = frontend.family();
+                let write = || self.guard((service.number, number), &group.guard, family, &mut new);
+                let guard = *guards[family].get_or_insert_with(write);
                 if self.owners.insert(frontend, service.number).is_some() {
                     _ = self.frontends.remove(&frontend.into());
                 }
@@ -151,24 +158,24 @@ impl GuardMaps {
         }
     }
 
-    /// Writes the sets that it names. A check that refuses nobody has a guard too, since a frontend
-    /// that has a guard of its own does not fall under a NodePort's.
+    /// Writes the sets that it names.
     fn guard(
         &mut self,
-        service: u32,
-        number: u32,
-        check: &Check,
+        (service, number): (u32, u32),
+        source: &Guard,
+        family: Family,
         written: &mut Written,
     ) -> layout::Guard {
         let mut guard = layout::Guard {
             service,
             number,
             pause: pause_of(service),
-            is_stateless: (self.is_stateless && check.judges_open_connections).into(),
+            is_stateless: (self.is_stateless && source.judges_open_connections(Action::Enforce))
+                .into(),
             conditions: [layout::Condition::default(); MOST_CONDITIONS],
         };
         let mut length = 0;
-        for refusal in refusals(check) {
+        for refusal in refusals(source, family) {
             let last = refusal.len() - 1;
             for (index, condition) in refusal.into_iter().enumerate() {
                 let (set, outcome) = self.sets.acquire(&condition.set);

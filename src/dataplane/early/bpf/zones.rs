@@ -12,7 +12,7 @@ use super::pauses::Pauses;
 use crate::model::Family;
 use crate::netlink::conntrack::{Conntrack, Selection};
 use crate::netlink::log::PacketLog;
-use crate::ruleset::ZONES_LOG_GROUP;
+use crate::table::ZONES_LOG_GROUP;
 
 pub struct Zones {
     shared: Shared,

@@ -7,8 +7,8 @@ use foldhash::HashSet;
 
 use super::denial::{Denial, Ranking, cost};
 use super::driver::{AttachError, Device, Driver};
+use crate::model::FrontendKey;
 use crate::observe::OffloadState;
-use crate::policy::FrontendKey;
 
 pub enum Fault {
     Attach(AttachError),

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use crate::model::{Family, Protocol};
+use crate::model::{AddressSet, Family, FrontendKey, Protocol};
 use crate::netlink::nft::{Field, Key, Rule, Verdict};
-use crate::policy::{AddressSet, FrontendKey};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Denial {

@@ -7,8 +7,8 @@ use foldhash::HashSet;
 use super::OFFLOAD_TABLE;
 use super::denial::Denial;
 use crate::host::Link;
+use crate::model::FrontendKey;
 use crate::netlink::nft::{BaseChain, Batch, CommitError, Hook, Nftables};
-use crate::policy::FrontendKey;
 
 /// The lowest that the kernel offloads.
 const PRIORITY: i32 = 1;

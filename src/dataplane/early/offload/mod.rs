@@ -17,9 +17,9 @@ use foldhash::HashMap;
 
 use super::HardwareOffload;
 use crate::host::Link;
+use crate::model::{AddressSet, FrontendKey};
 use crate::netlink::nft::{Nftables, Table, TableFamily};
 use crate::observe::OffloadState;
-use crate::policy::{AddressSet, FrontendKey};
 use card::{Card, Fault};
 use denial::Ranking;
 use driver::{AttachError, Device, Driver};

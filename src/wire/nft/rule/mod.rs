@@ -207,6 +207,12 @@ impl Rule {
             .store(libc::NFT_META_PRIORITY)
     }
 
+    pub fn add_to_priority(self, bits: u32) -> Self {
+        self.load(Field::Priority, 0)
+            .bitwise(&(!bits).to_ne_bytes(), &bits.to_ne_bytes(), 0)
+            .store(libc::NFT_META_PRIORITY)
+    }
+
     pub fn priority_from(self, key: &[Field], map: &str) -> Self {
         self.lookup(key, map, false, Some(register(0)))
             .store(libc::NFT_META_PRIORITY)

@@ -1,0 +1,38 @@
+//! Who may connect. Does no I/O.
+//!
+//! Lists, policies and a Service's own ranges become a [`Guard`] for each kind of frontend.
+//! [`Guard::decide`] is the one decision. Whatever cannot call it, because it runs in the kernel or
+//! speaks of whole ranges, is compiled from the same guard's [`Clause`]s.
+
+mod catalogue;
+mod clause;
+mod cluster_sources;
+mod decision;
+#[cfg(test)]
+pub mod fixtures;
+mod guard;
+mod index;
+mod kept;
+mod lists;
+mod mode;
+mod policies;
+mod prefixes;
+mod problems;
+mod restriction;
+mod source_rules;
+mod summary;
+
+pub use clause::{Clause, Sources};
+pub use cluster_sources::{Arrival, Client, ClusterSources, LinkPattern, Standing, Uplink};
+#[cfg(test)]
+pub use decision::Outcome;
+pub use decision::{Finding, Ground};
+pub use guard::{Guard, Origin, Role, Test};
+pub use index::Firewall;
+pub use kept::{KeptRestrictions, KeptTest};
+pub use lists::{ListState, Lists, label};
+pub use mode::SourceRangeMode;
+pub use prefixes::{PREFIX_LENGTHS, as_prefixes};
+pub use restriction::{Restricted, restrict};
+pub use source_rules::SourceRules;
+pub use summary::{AppliedRule, ListSummary, PolicySummary};

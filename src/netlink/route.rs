@@ -1,0 +1,47 @@
+//! Asks the kernel which link a packet would leave by.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::route::RouteAttribute;
+use netlink_sys::protocols::NETLINK_ROUTE;
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+
+pub struct Routes(netlink_sys::Socket);
+
+impl Routes {
+    pub fn open() -> io::Result<Self> {
+        netlink_sys::Socket::new(NETLINK_ROUTE).map(Self)
+    }
+
+    /// The link's name, or `None` if there is no route.
+    pub fn link_to(&mut self, address: IpAddr) -> io::Result<Option<String>> {
+        let length = ipnet::IpNet::from(address).prefix_len();
+        let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(address, length);
+        let route = route.map_err(io::Error::other)?.build();
+        let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetRoute(route));
+        request.header.flags = NLM_F_REQUEST;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.0.send(&bytes, 0)?;
+
+        let (bytes, _) = self.0.recv_from_full()?;
+        let reply = NetlinkMessage::deserialize(&bytes).map_err(io::Error::other)?;
+        let NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route)) = reply.payload
+        else {
+            return Ok(None);
+        };
+        let index = route
+            .attributes
+            .iter()
+            .find_map(|attribute| match attribute {
+                RouteAttribute::Oif(index) => Some(*index),
+                _ => None,
+            });
+        let name = index.and_then(|index| nix::net::if_::if_indextoname(index).ok());
+        Ok(name.map(|name| name.to_string_lossy().into_owned()))
+    }
+}

@@ -1,0 +1,94 @@
+//! What this node does with the connections to one frontend.
+
+use std::hash::Hasher;
+use std::sync::Arc;
+
+use fnv::FnvHasher;
+
+use super::SlotTable;
+use crate::firewall::Guard;
+use crate::model::{Backend, FrontendKey, FrontendKind, ObjectId, ServicePort};
+
+/// All that happens to a new connection to one frontend, once its guard has let it pass.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Frontend {
+    pub key: FrontendKey,
+    pub kind: FrontendKind,
+    /// Sorted, as are the other lists.
+    pub backends: Arc<[Backend]>,
+    /// Under `externalTrafficPolicy: Local`, where clients go that are neither pods nor this
+    /// node. Those two use `backends`.
+    pub local_backends: Option<Arc<[Backend]>>,
+    /// Every connection is masqueraded, whatever its source.
+    pub masquerade: bool,
+    /// A connection with no backend is dropped, not rejected: other nodes could serve it.
+    pub drops: bool,
+    pub affinity: Option<Affinity>,
+    pub guard: Option<Arc<Guard>>,
+    /// Consulted before the even draw over `backends`.
+    pub table: Option<Arc<SlotTable>>,
+    /// Consulted before the even draw over `local_backends`.
+    pub local_table: Option<Arc<SlotTable>>,
+    /// For UDP, the endpoints whose flows may go on, whatever the policy and hints.
+    pub serving: Option<Arc<[Backend]>>,
+}
+
+impl Frontend {
+    /// An unguarded frontend with no backends, which rejects every connection.
+    pub fn new(key: FrontendKey, kind: FrontendKind) -> Self {
+        Self {
+            key,
+            kind,
+            backends: Arc::default(),
+            local_backends: None,
+            masquerade: false,
+            drops: false,
+            affinity: None,
+            guard: None,
+            table: None,
+            local_table: None,
+            serving: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Affinity {
+    pub timeout_seconds: u32,
+    /// Stands for the Service port, whose frontends share their pins.
+    seed: u64,
+}
+
+impl Affinity {
+    pub fn new(service: &ObjectId, port: &ServicePort, timeout_seconds: u32) -> Self {
+        let mut hash = FnvHasher::default();
+        hash.write(
+            format!(
+                "{}/{}/{}/{}",
+                service.namespace, service.name, port.name, port.protocol
+            )
+            .as_bytes(),
+        );
+        Self {
+            timeout_seconds,
+            seed: hash.finish(),
+        }
+    }
+
+    /// Stands for the Service port in its pins, which outlive the process. No release may change it.
+    pub fn port_id(&self) -> u32 {
+        fold_to_31_bits(self.seed)
+    }
+
+    /// What table format 1 pinned a client to. An upgrade needs it to carry those pins over.
+    pub fn endpoint_id(&self, backend: Backend) -> u32 {
+        let mut hash = FnvHasher::with_key(self.seed);
+        hash.write(backend.to_string().as_bytes());
+        fold_to_31_bits(hash.finish())
+    }
+}
+
+/// `nft` prints a larger number as a negative one in JSON.
+fn fold_to_31_bits(hash: u64) -> u32 {
+    ((hash >> 32) ^ hash) as u32 & i32::MAX.cast_unsigned()
+}

@@ -1,0 +1,33 @@
+//! A Service, its slices, the node and the firewall give a plan: frontends, each with its guard and
+//! its backends. Does no I/O.
+
+mod balance;
+mod budget;
+pub mod claims;
+mod cluster;
+#[cfg(test)]
+pub mod fixtures;
+mod frontend;
+mod kernel_room;
+mod limits;
+mod node;
+mod node_view;
+mod peers;
+mod planner;
+mod ports;
+pub mod selection;
+mod service_plan;
+mod settings;
+mod shared_budget;
+mod slices;
+#[cfg(test)]
+pub mod tests;
+
+pub use balance::{HASH_SEED, SlotTable, jhash};
+pub use cluster::{Cluster, Touched};
+pub use frontend::{Affinity, Frontend};
+pub use limits::MOST_BACKENDS;
+pub use node::{NodeRules, PodTest};
+pub use node_view::{HostView, LoopbackRouting, NodeView, OutsideLink, loopback};
+pub use service_plan::Plan;
+pub use settings::{NodePortAddresses, PodDetector, Settings};

@@ -1,0 +1,55 @@
+//! What this node should do for one Service.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Frontend;
+use crate::firewall::{Guard, SourceRules};
+use crate::model::{Lapse, PerFamily, Problem};
+
+/// The default is the plan of a Service that is gone.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// Those that it won.
+    pub frontends: Vec<Frontend>,
+    /// What the frontends' guards were made from. `None` if nothing restricts the Service.
+    pub sources: Option<Arc<SourceRules>>,
+    /// The ways in which its restrictions do not hold as written. Sorted.
+    pub not_enforced: Vec<Lapse>,
+    /// Endpoints that may dial the Service from this node and get themselves. Sorted.
+    pub hairpins: Vec<IpAddr>,
+    pub health_check_port: Option<u16>,
+    /// Distinct local addresses that take new connections, in each family that is served.
+    pub local_ready: PerFamily<Option<u32>>,
+    /// Ports under a `Local` internal policy whose endpoints are all on other nodes.
+    pub no_local_internal: PerFamily<u32>,
+    pub no_local_external: PerFamily<u32>,
+    /// `--service-metrics` selects it.
+    pub counted: bool,
+    /// Set by [`Plan::close`].
+    pub closed: bool,
+    pub problems: Vec<Problem>,
+}
+
+impl Plan {
+    /// Keeps the frontends, but admits and forwards nothing. Were they simply removed, another
+    /// program's rule for the same address could let in what the guard kept out.
+    pub fn close(&mut self) {
+        let close = |sources: &Arc<SourceRules>| Arc::new(sources.with_each_guard(Guard::closed));
+        self.sources = self.sources.as_ref().map(close);
+        for frontend in &mut self.frontends {
+            *frontend = Frontend {
+                masquerade: frontend.masquerade,
+                serving: frontend.serving.take(),
+                guard: self
+                    .sources
+                    .as_ref()
+                    .and_then(|it| it.guard(frontend.kind).cloned()),
+                ..Frontend::new(frontend.key, frontend.kind)
+            };
+        }
+        self.hairpins.clear();
+        self.local_ready = PerFamily::from_fn(|family| self.local_ready[family].map(|_| 0));
+        self.closed = true;
+    }
+}

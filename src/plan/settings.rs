@@ -1,0 +1,71 @@
+//! The part of the configuration that decides a packet's fate.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::firewall::SourceRangeMode;
+use crate::model::{PerFamily, Pick, Selector};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub source_range_mode: SourceRangeMode,
+    pub masquerade_all: bool,
+    pub pod_detector: PodDetector,
+    pub node_port_addresses: NodePortAddresses,
+    /// A `bindAddress` that is no wildcard. It overrides the Node's address in its family.
+    pub node_address: Option<IpAddr>,
+    /// The configuration names iptables or ipvs mode.
+    pub iptables_behaviour: bool,
+    /// iptables mode with `localhostNodePorts`.
+    pub localhost_node_ports: bool,
+    /// Objects come from an API server, so this host should have a Node.
+    pub has_api_server: bool,
+    /// For Services that do not say how they are balanced.
+    pub default_pick: Pick,
+    /// The kernel cannot hash, so there is neither affinity nor any pick but the random one.
+    pub kernel_lacks_hashing: bool,
+    /// The feature gate `AllowServiceExternalIPs` is off.
+    pub ignores_external_ips: bool,
+    /// Which Services have their connections counted.
+    pub service_metrics: Option<Selector>,
+    /// `clusterCIDR`, whatever the pod detector. Policies exempt these as pods.
+    pub cluster_cidrs: PerFamily<Option<IpNet>>,
+    /// Policies exempt these as nodes, beside the addresses of the Nodes that are known.
+    pub node_cidrs: Vec<IpNet>,
+}
+
+/// How a pod's packets are told from others.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum PodDetector {
+    ClusterCidr(PerFamily<Option<IpNet>>),
+    NodeCidr,
+    /// At most 15 bytes, without a quote, a backslash or a `*`.
+    BridgeInterface(String),
+    /// As for `BridgeInterface`.
+    InterfaceNamePrefix(String),
+}
+
+impl Default for PodDetector {
+    fn default() -> Self {
+        Self::ClusterCidr(PerFamily::default())
+    }
+}
+
+/// Which local addresses answer on NodePorts. A family that this leaves without an entry
+/// answers on all but loopback.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodePortAddresses {
+    /// The Node's own addresses.
+    pub primary: bool,
+    pub ranges: Vec<IpNet>,
+}
+
+impl Default for NodePortAddresses {
+    fn default() -> Self {
+        Self {
+            primary: true,
+            ranges: Vec::new(),
+        }
+    }
+}

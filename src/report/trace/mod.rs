@@ -1,0 +1,102 @@
+//! The fate of one new connection, step by step as the kernel's rules decide it.
+//!
+//! The types' serialised names are what `explain -o json` prints.
+
+mod endpoints;
+mod sources;
+mod tracer;
+
+use std::net::SocketAddr;
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+pub use self::endpoints::{Excluded, Exclusion};
+pub use self::sources::{Judgement, SourceCheck};
+pub use self::tracer::{PlanSource, Tracer};
+use crate::model::{FrontendKind, Pick};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fate {
+    Forward,
+    Drop,
+    Reject,
+    NotAService,
+}
+
+/// Why a connection has its verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    HasBackends,
+    SourceRanges,
+    NoEndpoints,
+    /// The Service is past a limit, or the kernel refused it.
+    ServiceClosed,
+    NoLocalEndpoints,
+    NoSuchPort,
+    UnallocatedClusterIp,
+    NotANodePortAddress,
+    NoFrontend,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Origin {
+    Pod,
+    Node,
+    Outside,
+}
+
+/// Why a backend sees the node's address in place of the client's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Masquerade {
+    #[serde(rename = "masquerade-all")]
+    Always,
+    ExternalPolicyCluster,
+    NotFromAPod,
+    FromTheNode,
+    Hairpin,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trace {
+    pub verdict: Fate,
+    pub reason: Cause,
+    pub origin: Origin,
+    pub frontend: Option<Match>,
+    pub source_ranges: Option<SourceCheck>,
+    /// Where it would go, even if the source ranges stop it first.
+    pub backends: Vec<Choice>,
+    pub excluded: Vec<Excluded>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Match {
+    pub service: String,
+    pub kind: FrontendKind,
+    pub port_name: CompactString,
+    /// This client is held to a `Local` traffic policy.
+    pub local_only: bool,
+    pub affinity_seconds: Option<u32>,
+    pub balancing: Pick,
+    /// The backend that the hash gives this client, if enough of the connection is known.
+    pub hashed_to: Option<SocketAddr>,
+    /// A pod's connection would be treated otherwise than another's.
+    #[serde(skip)]
+    pub tells_pods_apart: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Choice {
+    pub address: SocketAddr,
+    /// Always `Forward`. Readers of the JSON expect the field.
+    pub verdict: Fate,
+    pub masquerade: Option<Masquerade>,
+    /// Its part of all clients' new connections, from 0 to 1.
+    pub share: f64,
+}

@@ -1,0 +1,217 @@
+//! What the kernel counts for each Service. An *account* is the id under which it does.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use compact_str::format_compact;
+use foldhash::{HashMap, HashSet};
+
+use super::base::register::{self, Id, REGISTER};
+use super::base::{Declaration, Edits, Ids, MOST_METERS, ReadBack, SetName, per_family};
+use crate::model::{Family, ObjectId};
+use crate::wire::address;
+use crate::wire::nft::{Field, SetDump, SetKind};
+
+/// This many sources are counted at once, in each [`SourceSet`].
+const MOST_SOURCES: u32 = 1 << 13;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Counter {
+    Denied,
+    Audited,
+    /// New connections that the guard let through, whether or not a backend was there.
+    Connections,
+    NoBackend,
+    PinsRefused,
+}
+
+impl Counter {
+    pub const ALL: [Self; 5] = [
+        Self::Denied,
+        Self::Audited,
+        Self::Connections,
+        Self::NoBackend,
+        Self::PinsRefused,
+    ];
+    pub const OF_GUARDS: [Self; 2] = [Self::Denied, Self::Audited];
+
+    /// That of its set, which has an account for each Service that it applies to.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Denied => "denied",
+            Self::Audited => "audited",
+            Self::Connections => "connections",
+            Self::NoBackend => "no-backend",
+            Self::PinsRefused => "pins-refused",
+        }
+    }
+
+    pub(super) fn source_allowances(self) -> SetName {
+        format_compact!("{}-source-allowances", self.name())
+    }
+
+    pub(super) fn log_allowances(self) -> SetName {
+        format_compact!("{}-log-allowances", self.name())
+    }
+}
+
+/// Packets and bytes, by Service and then by [`Counter`].
+pub type Counts = HashMap<ObjectId, [Option<(u64, u64)>; Counter::ALL.len()]>;
+
+/// One of the sets that count denied or audited packets by source.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SourceSet {
+    pub counter: Counter,
+    pub family: Family,
+}
+
+impl SourceSet {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let both = |counter| Family::ALL.map(|family| Self { counter, family });
+        Counter::OF_GUARDS.into_iter().flat_map(both)
+    }
+
+    pub fn name(self) -> SetName {
+        per_family(&format!("{}-sources", self.counter.name()), self.family)
+    }
+}
+
+pub fn declarations() -> Vec<Declaration> {
+    let counters = Counter::ALL.map(|it| Declaration::new(it.name(), REGISTER, SetKind::Counters));
+    let mut sets = Vec::from(counters);
+    sets.extend(SourceSet::all().map(|set| {
+        let key = [Field::Priority, Field::Source(set.family)];
+        Declaration::dynamic(set.name(), &key, MOST_SOURCES, &[])
+    }));
+    for counter in Counter::OF_GUARDS {
+        for meters in [counter.source_allowances(), counter.log_allowances()] {
+            sets.push(Declaration::dynamic(meters, REGISTER, MOST_METERS, &[]));
+        }
+    }
+    sets
+}
+
+#[derive(Debug)]
+struct Account {
+    id: Id,
+    counters: [bool; Counter::ALL.len()],
+}
+
+/// A Service's account lasts as long as any of its counters.
+#[derive(Debug, Default)]
+pub struct Accounts {
+    by_service: HashMap<Arc<ObjectId>, Account>,
+    /// What a counter starts from, if it has to be made.
+    pub inherited: Counts,
+}
+
+impl Accounts {
+    pub fn read_back(found: &mut ReadBack) -> Self {
+        let mut accounts = Self::default();
+        let mut seen = HashSet::default();
+        for counter in Counter::ALL {
+            found.each(counter.name(), |found, element| {
+                let id = found.id(element.key())?;
+                element.counted()?;
+                let service = Arc::new(service_named(&element.comment()?)?);
+                let is_its_own = match accounts.by_service.get(&service) {
+                    Some(account) => account.id == id,
+                    None => seen.insert(id),
+                };
+                if !is_its_own {
+                    return None;
+                }
+                let counters = Default::default();
+                let account = accounts
+                    .by_service
+                    .entry(service)
+                    .or_insert(Account { id, counters });
+                account.counters[counter as usize] = true;
+                Some(())
+            });
+        }
+        accounts
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Arc<ObjectId>> {
+        self.by_service.keys()
+    }
+
+    /// Zero if it has none.
+    pub fn id_of(&self, service: &ObjectId) -> Id {
+        self.by_service.get(service).map_or(0, |account| account.id)
+    }
+
+    pub fn add_counter(
+        &mut self,
+        service: &Arc<ObjectId>,
+        counter: Counter,
+        ids: &mut Ids,
+        edits: &mut Edits,
+    ) {
+        let account = self
+            .by_service
+            .entry(service.clone())
+            .or_insert_with(|| Account {
+                id: ids.take(),
+                counters: Default::default(),
+            });
+        if std::mem::replace(&mut account.counters[counter as usize], true) {
+            return;
+        }
+        let inherited = self.inherited.get_mut(&**service);
+        let (packets, bytes) = inherited
+            .and_then(|it| it[counter as usize].take())
+            .unwrap_or_default();
+        // Both parts are DNS labels, so the comment fits in its 127 bytes.
+        let comment = format!("{}/{}", service.namespace, service.name);
+        (edits.add(counter.name())).counter(&register::key(account.id), &comment, packets, bytes);
+    }
+
+    pub fn delete_counter(
+        &mut self,
+        service: &ObjectId,
+        counter: Counter,
+        ids: &mut Ids,
+        edits: &mut Edits,
+    ) {
+        let Some(account) = self.by_service.get_mut(service) else {
+            return;
+        };
+        if std::mem::take(&mut account.counters[counter as usize]) {
+            edits.delete(counter.name(), &register::key(account.id));
+        }
+        if !account.counters.contains(&true) {
+            ids.give_back(account.id);
+            self.by_service.remove(service);
+        }
+    }
+}
+
+pub(super) fn service_named(text: &str) -> Option<ObjectId> {
+    let (namespace, name) = text.split_once('/')?;
+    Some(ObjectId::new(namespace, name))
+}
+
+/// The accounts in one counter's set, each with its Service and its packets and bytes.
+pub fn read_counter(set: &SetDump) -> impl Iterator<Item = (Id, ObjectId, (u64, u64))> {
+    set.elements().filter_map(|it| {
+        Some((
+            register::parse(it.key())?,
+            service_named(&it.comment()?)?,
+            it.counted()?,
+        ))
+    })
+}
+
+/// The sources in one [`SourceSet`], each with its account and its packets.
+pub fn read_sources(set: &SetDump) -> impl Iterator<Item = (Id, IpAddr, u64)> {
+    set.elements().filter_map(|element| {
+        let (account, source) = element.key().split_at_checked(4)?;
+        Some((
+            register::parse(account)?,
+            address(source)?,
+            element.counted()?.0,
+        ))
+    })
+}

@@ -1,0 +1,76 @@
+//! Reads the policies and lists out of a table that an earlier process left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Filters;
+use super::chain::{ChainTest, SetRef, Suspects};
+use crate::firewall::{KeptRestrictions, KeptTest};
+use crate::model::{Action, AddressSet, FrontendKey, Ranges};
+use crate::table::base::SetName;
+use crate::table::base::register::{DENY, Id};
+use crate::table::interval_sets::parse_elements;
+use crate::wire::nft::SetDump;
+
+impl Filters {
+    /// `frontends` come with the ids of their filters, and `lists` has the sets of named lists.
+    pub fn add_to_kept(
+        &self,
+        frontends: impl Iterator<Item = (FrontendKey, Id)>,
+        lists: &BTreeMap<String, SetDump>,
+        kept: &mut KeptRestrictions,
+    ) {
+        for (frontend, id) in frontends {
+            let chains = self.get(id).into_iter().flat_map(|filter| filter.chains());
+            // A filter that admits nobody has lost its tests, so its frontend counts as new.
+            let mut telling = Vec::from_iter(chains.filter(|it| it.verdict() != Some(DENY)));
+            telling.dedup();
+            if id == 0 || !telling.is_empty() {
+                let tests = telling.into_iter().flat_map(|chain| chain.tests());
+                let tests =
+                    BTreeSet::from_iter(tests.filter(|it| !it.binds_members).map(kept_test));
+                kept.by_frontend.entry(frontend).or_default().extend(tests);
+            }
+        }
+        let mut read = BTreeSet::new();
+        for (_, state) in self.chains.store.iter() {
+            let family = state.family;
+            let addresses_of =
+                |set: Option<&SetName>| match set.and_then(|it| lists.get(it.as_str())) {
+                    Some(dump) => parse_elements(family, dump),
+                    None => AddressSet::empty(family),
+                };
+            for (label, version) in state.written.iter().flatten() {
+                if read.insert((label, family)) {
+                    let added = addresses_of(version.added.as_ref());
+                    let removed = addresses_of(version.removed.as_ref());
+                    let addresses = addresses_of(Some(&version.base)).edited(&added, &removed);
+                    let list = kept
+                        .lists
+                        .entry(label.clone())
+                        .or_insert_with(Ranges::nobody);
+                    list[family] = Arc::new(addresses);
+                }
+            }
+        }
+    }
+}
+
+fn kept_test(test: &ChainTest) -> KeptTest {
+    let lists = test.passing.iter().filter_map(|set| match set {
+        SetRef::List(label) => Some(label.clone()),
+        SetRef::Own(_) => None,
+    });
+    KeptTest {
+        action: if test.is_enforced {
+            Action::Enforce
+        } else {
+            Action::Audit
+        },
+        denied: match &test.suspects {
+            Suspects::Listed(label) => Some(label.clone()),
+            Suspects::Everyone => None,
+        },
+        admitted: lists.collect(),
+    }
+}

@@ -1,0 +1,23 @@
+//! Guards as the kernel runs them.
+//!
+//! A frontend's *filter* maps prefixes of the source to verdicts, and the longest match decides.
+//! Where named lists or long ones have a say, a prefix leads to a *guard chain* instead, which
+//! looks the source up in interval sets. All Services with the same tests share one chain.
+
+mod chain;
+mod chains;
+mod early;
+mod exemptions;
+mod filter;
+mod filters;
+mod kept;
+mod lists;
+mod rules;
+mod screen;
+mod sets;
+
+pub use early::{EarlyHook, HOOK_CHAIN};
+pub use filter::{CompiledGuard, Filter, OwnSets};
+pub use filters::Filters;
+pub use rules::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, enforcement, judge_chain};
+pub use sets::{declarations, tcp_backends};

@@ -1,0 +1,191 @@
+//! The chains that judge a source by the filter whose id is in the register, and count the result.
+
+use std::time::Duration;
+
+use compact_str::CompactString;
+use ipnet::IpNet;
+
+use super::exemptions::SPARE_INSIDERS;
+use super::sets::{self, CHAINS, DEFAULTS, OUTSIDERS_ONLY, length_bit};
+use crate::firewall::PREFIX_LENGTHS;
+use crate::model::Family;
+use crate::plan::loopback;
+use crate::table::accounts::{Counter, SourceSet};
+use crate::table::base::register::{
+    self, ADMIT, AUDIT, DENY, ID_BITS, IDS, REGISTER, Register, TAG, flag,
+};
+use crate::table::base::{Column, Feature, KeyKind, Layout, load, per_family};
+use crate::wire::nft::{Field, Limit, Rule, Verdict};
+
+/// nfnetlink_log groups.
+pub const DENIED_LOG_GROUP: u16 = 10250;
+pub const AUDITED_LOG_GROUP: u16 = 10251;
+
+/// How long a source is counted for, from when it is first seen.
+const SOURCE_LIFETIME: Duration = Duration::from_secs(3600);
+/// How many new sources one Service may have counted, so that a flood hides no other Service's.
+const SOURCE_ALLOWANCE: Limit = Limit {
+    rate: 128,
+    unit: SOURCE_LIFETIME,
+    burst: 128,
+    over: false,
+};
+
+/// For a packet that no NAT chain will judge, or not yet. It drops the packet, or leaves it as it was.
+pub fn screen_chain(kind: KeyKind) -> CompactString {
+    kind.name("screen")
+}
+
+pub fn judge_chain(family: Family) -> CompactString {
+    per_family("judge", family)
+}
+
+fn note_chain(counter: Counter, family: Family) -> CompactString {
+    per_family(&format!("note-{}", counter.name()), family)
+}
+
+/// The rules that drop a packet unless the verdict in the register lets it through.
+pub fn enforcement(kind: KeyKind) -> [Rule; 3] {
+    [
+        Rule::new().holds(AUDIT).jump(&kind.name("audited")),
+        Rule::new().holds(DENY).goto(&kind.name("denied")),
+        Rule::new().holds_other_than(ADMIT).then(Verdict::Drop),
+    ]
+}
+
+impl Layout<'_> {
+    pub fn guard(&mut self) {
+        self.exemptions();
+        for family in self.options.families() {
+            self.judge(family);
+            self.note(Counter::Denied, family, DENIED_LOG_GROUP);
+            self.note(Counter::Audited, family, AUDITED_LOG_GROUP);
+        }
+        for kind in self.key_kinds() {
+            let note =
+                |counter| load(kind, Column::Account).jump(&note_chain(counter, kind.family));
+            self.chain(
+                kind.name("denied"),
+                [note(Counter::Denied), Rule::new().then(Verdict::Drop)],
+            );
+            self.chain(
+                kind.name("audited"),
+                [note(Counter::Audited), Rule::new().set_priority(ADMIT)],
+            );
+            self.screening(kind);
+        }
+    }
+
+    /// A packet gets by only if a lookup says so, with an open route or a verdict that admits.
+    fn screening(&mut self, kind: KeyKind) {
+        let guarded = kind.name("screen-guarded");
+        let let_by = |verdict| Rule::new().holds(verdict).goto(register::RESTORE);
+        let drop = Rule::new().then(Verdict::Drop);
+        self.chain(
+            guarded.clone(),
+            [
+                Rule::new().jump(&judge_chain(kind.family)),
+                Rule::new().holds(DENY).goto(&kind.name("denied")),
+                let_by(ADMIT),
+                let_by(AUDIT),
+                drop.clone(),
+            ],
+        );
+        let attempt = [
+            load(kind, Column::Filter).goto(&guarded),
+            (load(kind, Column::Route).flags_are(flag::GUARDED, 0)).goto(register::RESTORE),
+        ];
+        let rules = [&[register::save()][..], &attempt, &attempt, &[drop]];
+        self.chain(screen_chain(kind), rules.concat());
+    }
+
+    /// Replaces the filter's id with its verdict. The longest prefix that holds the source decides.
+    fn judge(&mut self, family: Family) {
+        let by_prefix = PREFIX_LENGTHS[family as usize].iter().map(|&length| {
+            let mask = IpNet::new_assert(loopback(family).addr(), length);
+            let source = if length == mask.max_prefix_len() {
+                Field::Source(family)
+            } else {
+                Field::SourcePrefix(mask)
+            };
+            Rule::new()
+                .has(length_bit(family, length))
+                .family(family)
+                .priority_from(&[source, Field::Priority], &sets::prefixes(family, length))
+        });
+        let by_default = Rule::new().priority_from(REGISTER, DEFAULTS);
+        let lookups = by_prefix
+            .chain([by_default])
+            .map(|rule| rule.then(Verdict::Return));
+        let find_prefix = per_family("find-prefix", family);
+        self.chain(
+            find_prefix.clone(),
+            lookups.chain([Rule::new().set_priority(DENY)]),
+        );
+
+        // A filter's id has the first of these flags, so it is never taken for such a value.
+        let spares_insiders = Rule::new().flags_are(flag::GUARDED | OUTSIDERS_ONLY, OUTSIDERS_ONLY);
+        // The verdicts lie below the first id.
+        let is_chain = Rule::new().has_any(ID_BITS & !(TAG | (IDS.start() - 1)));
+        // The kernel validates every guard chain once for each way that leads to it, so there is
+        // only this one.
+        self.chain(
+            judge_chain(family),
+            [
+                Rule::new().jump(&find_prefix),
+                spares_insiders.jump(SPARE_INSIDERS),
+                is_chain.verdict_from(REGISTER, CHAINS),
+            ],
+        );
+    }
+
+    /// Counts a packet for the account in the register and for its source. The first packet of a
+    /// source is always logged, so that a noisy client hides no rare one.
+    fn note(&mut self, counter: Counter, family: Family, log_group: u16) {
+        let rate = self.options.denial_log_rate;
+        let logs = rate > 0 && self.options.has(Feature::Log);
+        let has_limits = self.options.has(Feature::Limit);
+        let key = [Field::Priority, Field::Source(family)];
+        let sources = &SourceSet { counter, family }.name();
+        let mut first = Rule::new().family(family);
+        if has_limits {
+            let allowances = &counter.source_allowances();
+            first = first.metered(REGISTER, allowances, SOURCE_LIFETIME, SOURCE_ALLOWANCE);
+        }
+        first = first.count_in(&key, sources, SOURCE_LIFETIME);
+        if logs {
+            first = first.log(log_group);
+        }
+        let limit = Limit {
+            rate,
+            unit: Duration::from_secs(1),
+            burst: rate,
+            over: false,
+        };
+        // The short lifetime lets a changed rate take hold.
+        let sampled = Rule::new().metered(
+            REGISTER,
+            &counter.log_allowances(),
+            Duration::from_secs(60),
+            limit,
+        );
+
+        let log_chain = per_family(&format!("log-{}", counter.name()), family);
+        self.chain(
+            log_chain.clone(),
+            (logs && has_limits).then(|| sampled.log(log_group)),
+        );
+        self.chain(
+            note_chain(counter, family),
+            [
+                Rule::new().in_set(REGISTER, counter.name()),
+                Rule::new()
+                    .family(family)
+                    .in_set(&key, sources)
+                    .goto(&log_chain),
+                first.then(Verdict::Return),
+                Rule::new().goto(&log_chain),
+            ],
+        );
+    }
+}

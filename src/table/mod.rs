@@ -1,0 +1,36 @@
+//! The table's layout, what the table holds, and the edits that bring it to a plan. Does no I/O.
+//!
+//! Each feature is one module, with its sets, its rules, what it has written and how it reads that
+//! back: [`guard`], [`balancing`], [`affinity`], [`masquerade`] and [`accounts`]. They meet in
+//! [`frontends`], and are built from what [`base`] offers.
+
+mod accounts;
+mod addresses;
+mod affinity;
+mod balancing;
+mod base;
+pub mod format1;
+mod frontends;
+mod guard;
+mod interval_sets;
+mod job;
+mod load;
+mod masquerade;
+mod probe;
+mod ruleset;
+mod structure;
+mod target;
+
+pub use accounts::{Counter, Counts, SourceSet, read_counter, read_sources};
+pub use affinity::{InheritedPin, PINS, PinLookup, Retiming, copy_pins};
+pub use base::{
+    BUDGET, Edits, Epoch, FIRST_EPOCH, FORMAT, Feature, MissingFeatures, Options, Progress, TABLE,
+    TABLES,
+};
+pub use guard::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, EarlyHook};
+pub use interval_sets::holds_list;
+pub use job::Job;
+pub use load::{Choice, Found, choose_table, is_read_back};
+pub use masquerade::{ZONES_LOG_GROUP, connection_mark_mask};
+pub use probe::{feature_probe, harmless_edit};
+pub use ruleset::Ruleset;
