@@ -5,6 +5,8 @@ mod chart;
 mod contestant;
 mod dataplane;
 mod figures;
+#[path = "../kernel_log.rs"]
+mod kernel_log;
 mod packets;
 mod scenarios;
 mod stage;
@@ -108,7 +110,12 @@ fn main() -> ExitCode {
                 |s: &&Scenario| options.scenarios.is_empty() || options.scenarios.contains(s);
             for &scenario in Scenario::value_variants().iter().filter(wanted) {
                 // The rig fails by panicking, and one failure should not cost the whole run.
-                if catch_unwind(AssertUnwindSafe(|| bench.run(scenario))).is_err() {
+                let run = || {
+                    let log = kernel_log::KernelLog::begin();
+                    bench.run(scenario);
+                    log.assert_nothing_new();
+                };
+                if catch_unwind(AssertUnwindSafe(run)).is_err() {
                     bench.clear_stage();
                     failed.push(scenario);
                 }

@@ -1,11 +1,13 @@
 //! From a decoded event to the kernel's acknowledgement.
 //!
-//! `cargo bench --bench sync [-- PART…]` runs these parts, or all. Each has a process of its own,
+//! `scripts/bench sync [PART…]` runs these parts, or all. Each has a process of its own,
 //! so that its memory can be measured, and makes its own network namespaces.
 
 mod edits;
 mod fairness;
 mod features;
+#[path = "../kernel_log.rs"]
+mod kernel_log;
 mod measure;
 mod objects;
 mod scale;
@@ -39,7 +41,10 @@ fn main() -> Result<()> {
             .find(|part| part.0 == name)
             .context("no such part")?;
         println!("\n## {name}\n");
-        return run();
+        let log = kernel_log::KernelLog::begin();
+        run()?;
+        log.assert_nothing_new();
+        return Ok(());
     }
     if names.is_empty() {
         names.extend(PARTS.map(|part| part.0.to_owned()));
