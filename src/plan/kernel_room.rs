@@ -4,10 +4,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::shared_budget::{Need, SharedBudget};
-use crate::firewall::{Clause, Guard, SourceRules, Sources, Test, as_prefixes};
+use crate::firewall::{Clause, Guard, PolicyMemo, SourceRules, Sources, as_prefixes};
 use crate::model::{Action, Family, ObjectId, Problem, Reason, Service};
 
 const GUARD_CHAINS: usize = 4096;
@@ -29,9 +27,8 @@ pub struct KernelRoom {
     timeouts: SharedBudget,
 }
 
-/// The digest and the number of the clauses of some policies, by the address of their tests. It
-/// must not outlive those.
-pub type PolicyShapes = HashMap<(*const Vec<Test>, Family), (u64, usize)>;
+/// The digest and the number of the clauses of some policies.
+pub type PolicyShapes = PolicyMemo<(u64, usize)>;
 
 impl KernelRoom {
     pub fn new() -> Self {
@@ -126,13 +123,10 @@ fn chain_for(
     sets: &mut Vec<Need>,
     shapes: &mut PolicyShapes,
 ) -> Option<Need> {
-    let tests = guard.tests_of_policies();
-    let (mut key, mut rules) = *shapes
-        .entry((Arc::as_ptr(tests), family))
-        .or_insert_with(|| {
-            let clauses = Vec::from_iter(tests.iter().flat_map(|test| test.clauses(family)));
-            (digest((family, &clauses)), clauses.len())
-        });
+    let (mut key, mut rules) = *shapes.get(guard, family, |tests| {
+        let clauses = Vec::from_iter(tests.iter().flat_map(|test| test.clauses(family)));
+        (digest((family, &clauses)), clauses.len())
+    });
     let mut needs_chain = rules > 0;
     let mut variants = 1;
     for mut clause in guard.own_clauses(family) {

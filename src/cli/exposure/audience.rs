@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 
 use crate::cli::output::abridged;
-use crate::firewall::{Clause, Guard, Lists, Role, Test};
+use crate::firewall::{Clause, Guard, Lists, PolicyMemo, Role, Test};
 use crate::model::{Action, AddressSet, Family, FrontendKind, ObjectId};
 use crate::plan::Cluster;
 
@@ -127,16 +127,13 @@ impl Audience {
 #[derive(Default)]
 pub struct Audiences {
     open: Arc<Guard>,
-    by_guard: HashMap<GuardKey, Rc<Audience>>,
-    /// By the address of the tests, which the value keeps alive.
-    by_policies: HashMap<(usize, Family), (Arc<Vec<Test>>, Passing)>,
+    known: PolicyMemo<(Passing, HashMap<OwnTests, Rc<Audience>>)>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-struct GuardKey {
-    own: Vec<Clause>,
-    has_own_allow_list: bool,
-    policies: (usize, Family),
+struct OwnTests {
+    clauses: Vec<Clause>,
+    has_allow_list: bool,
 }
 
 /// Who passes some tests together.
@@ -171,16 +168,18 @@ impl Audiences {
     ) -> Rc<Audience> {
         let guard = cluster.guard(id, kind);
         let guard: &Guard = guard.as_ref().unwrap_or(&self.open);
-        let tests = guard.tests_of_policies();
         let allows = |test: &Test| test.role == Role::Allow && test.action == Action::Enforce;
-        let key = GuardKey {
-            own: guard.own_clauses(family).collect(),
-            has_own_allow_list: guard.own_tests().iter().any(allows),
-            policies: (Arc::as_ptr(tests).addr(), family),
+        let own = OwnTests {
+            clauses: guard.own_clauses(family).collect(),
+            has_allow_list: guard.own_tests().iter().any(allows),
         };
-        let (_, by_policies) = (self.by_policies.entry(key.policies))
-            .or_insert_with(|| (tests.clone(), Passing::new(tests, family, cluster.lists())));
-        let audience = self.by_guard.entry(key).or_insert_with(|| {
+        let (by_policies, audiences) = self.known.get(guard, family, |tests| {
+            (
+                Passing::new(tests, family, cluster.lists()),
+                HashMap::default(),
+            )
+        });
+        let audience = audiences.entry(own).or_insert_with(|| {
             let by_own = Passing::new(guard.own_tests(), family, cluster.lists());
             let admitted = by_own.admitted.intersection(&by_policies.admitted);
             Rc::new(Audience::new(

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::chain::{ChainTest, GuardChain, SetRef, Suspects};
 use super::sets::filter_bits;
-use crate::firewall::{Clause, Guard, PREFIX_LENGTHS, Sources, as_prefixes, label};
+use crate::firewall::{Clause, Guard, PREFIX_LENGTHS, Sources, Test, as_prefixes, label};
 use crate::model::{Action, AddressSet, Family};
 use crate::table::base::SetName;
 use crate::table::interval_sets::set_name;
@@ -123,10 +123,8 @@ impl Filter {
     }
 }
 
-/// Thousands of Services may share this part of their guards.
-pub fn chain_of_policies(guard: &Guard, family: Family) -> GuardChain {
-    let tests = guard.tests_of_policies().iter();
-    let clauses = tests.flat_map(|test| test.clauses(family));
+pub fn chain_of_policies(tests: &[Test], family: Family) -> GuardChain {
+    let clauses = tests.iter().flat_map(|test| test.clauses(family));
     GuardChain::new(clauses.map(|clause| test_of(&clause)).collect())
 }
 

@@ -10,7 +10,7 @@ use super::chain::GuardChain;
 use super::chains::GuardChains;
 use super::filter::{CompiledGuard, Filter, OwnSets, chain_of_policies};
 use super::sets::{self, DEFAULTS, OUTSIDERS_ONLY};
-use crate::firewall::{Guard, PREFIX_LENGTHS, Test};
+use crate::firewall::{Guard, PREFIX_LENGTHS, PolicyMemo};
 use crate::model::Family;
 use crate::table::base::register::{self, ADMIT, DENY, ID_BITS, Id};
 use crate::table::base::{
@@ -23,7 +23,6 @@ use crate::wire::nft::Key;
 /// Tenants' plans stay within a budget, but what their earlier plans left is deleted only later.
 /// With more chains or sets than this in the table, new chains wait for that.
 const CROWDED: usize = 6144;
-const MOST_POLICY_CHAINS_REMEMBERED: usize = 8192;
 
 #[derive(Debug)]
 struct FilterState {
@@ -39,8 +38,7 @@ pub struct Filters {
     store: Store<Id, FilterState>,
     ids: HashMap<Arc<Filter>, Id>,
     pub chains: GuardChains,
-    /// By the address of the policies' tests, which each entry keeps from being used again.
-    policy_chains: HashMap<(usize, Family), (Arc<Vec<Test>>, GuardChain)>,
+    policy_chains: PolicyMemo<GuardChain>,
 }
 
 /// A filter's elements: a prefix, or `None` for the default, and the value that it gives.
@@ -131,15 +129,9 @@ impl Filters {
     }
 
     pub fn compile(&mut self, guard: &Arc<Guard>, family: Family) -> CompiledGuard {
-        if self.policy_chains.len() > MOST_POLICY_CHAINS_REMEMBERED {
-            self.policy_chains.clear();
-        }
-        let tests = guard.tests_of_policies();
-        let known = self
+        let of_policies = self
             .policy_chains
-            .entry((Arc::as_ptr(tests).addr(), family));
-        let (_, of_policies) =
-            known.or_insert_with(|| (tests.clone(), chain_of_policies(guard, family)));
+            .get(guard, family, |tests| chain_of_policies(tests, family));
         let (filter, own_sets) = Filter::compile(guard, family, of_policies.clone());
         let shared = self.ids.get_key_value(&filter).map(|(it, _)| it.clone());
         CompiledGuard {
