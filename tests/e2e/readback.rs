@@ -48,8 +48,19 @@ impl Rich {
                     .annotation("kube-sluice/load-balancing", method)
             },
         );
-        let fenced = exposed("fenced", 10).ranges(["192.0.2.0/24", "2001:db8::/80"]);
-        for service in [&hashed, &maglev, &fenced] {
+        let chained = exposed("chained", 10).ranges(["192.0.2.0/24", "2001:db8::/80"]);
+        let listed =
+            exposed("listed", 11).patch(json!({"metadata": {"labels": {"under": "edge"}}}));
+        let long = |name, host| {
+            let others = (0..200).map(|it| format!("100.64.{it}.1"));
+            let ranges = Vec::from_iter(others.chain([format!("192.0.2.{host}")]));
+            firewall::object("SourceRangeList", name, json!({"ranges": ranges}))
+        };
+        let selector = json!({"matchLabels": {"under": "edge"}});
+        let spec =
+            json!({"serviceSelector": selector, "allow": ["a"], "deny": ["b"], "except": ["b"]});
+        files.apply_all([long("a", 9), long("b", 9), policy("edge", spec)]);
+        for service in [&hashed, &maglev, &chained, &listed] {
             files.apply_all(service.with_slices([lab.pod("a")]));
         }
         files.apply(&weighted);
@@ -71,6 +82,18 @@ impl Rich {
             "--early-drop-stateless",
         ];
         let daemon = lab.node().sluice(&files).args(flags).start();
+        // Edits leave the long lists patched.
+        files.apply_all([long("b", 3), long("a", 1)]);
+        for host in [1, 3] {
+            lab.client(V4.documentation_ip(host))
+                .tcp(listed.lb(V4))
+                .wait_for_answer();
+        }
+        let sets = lab
+            .node()
+            .netns
+            .exec("nft", &["--terse", "list", "sets"], "");
+        assert_eq!(sets.matches("removed4/").count(), 2);
         Self {
             daemon,
             lab,

@@ -208,3 +208,24 @@ fn an_edit_of_a_long_list_leaves_its_set_alone_also_across_a_restart() {
         assert_eq!(bases(), before);
     }
 }
+
+#[test]
+fn an_upgrade_from_the_first_release_of_format_2_leaves_no_gap_in_a_policy() {
+    let web = balancer("web", 1).annotation(ALLOW_LISTS, "company");
+    let lab = Lab::new();
+    let files = manifests(&lab, [&web]);
+    files.apply(policy("edge", json!({"deny": ["feed"]})));
+    let launch = lab.node().sluice(&files);
+    let mut daemon = launch
+        .clone()
+        .program(api_server::asset("kube-sluice-d9582a5"))
+        .start();
+    let node_port = |family| lab.node().port(family, web.node_port());
+    wait_for_admitted(&lab, node_port, &EVERYONE);
+    let finish = watch(&lab, web.lb(V4));
+    daemon.kill();
+    let _daemon = launch.start();
+    wait_for_admitted(&lab, node_port, &[OFFICE, COMPANY, STRANGER]);
+    wait_for_admitted(&lab, |family| web.lb(family), &[OFFICE, COMPANY]);
+    finish();
+}

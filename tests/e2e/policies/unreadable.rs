@@ -31,6 +31,16 @@ fn a_services_deny_list_holds_for_a_pod_while_policies_are_forbidden() {
 
 #[test]
 fn policies_stay_in_force_and_explain_says_so_whichever_table_takes_the_load() {
+    outlive_restarts(|launch| launch);
+}
+
+#[test]
+fn so_do_those_that_the_first_release_of_format_2_wrote() {
+    outlive_restarts(|launch| launch.program(api_server::asset("kube-sluice-d9582a5")));
+}
+
+/// `first` makes the only daemon that may read lists and policies.
+fn outlive_restarts(first: impl Fn(daemon::Launch) -> daemon::Launch) {
     let lab = Lab::new();
     let api = ApiServer::start(&lab);
     api.install_crds();
@@ -42,7 +52,7 @@ fn policies_stay_in_force_and_explain_says_so_whichever_table_takes_the_load() {
         "edge",
         json!({"deny": ["feed"], "allow": ["company"]}),
     ));
-    let mut daemon = launch(&lab, &api, "admin").start();
+    let mut daemon = first(launch(&lab, &api, "admin")).start();
     wait_for_admitted(&lab, |family| web.lb(family), &[OFFICE, COMPANY]);
     let finish = watch(&lab, web.lb(V4));
 
