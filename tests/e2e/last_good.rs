@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use crate::rig::daemon::{HEALTH_PORT, Launch};
 use crate::rig::*;
@@ -285,4 +286,22 @@ fn a_state_directory_that_cannot_be_written_is_reported_and_stops_nothing() {
         "{line}"
     );
     host.expect_guarded("unwritable");
+}
+
+#[test]
+fn check_fails_on_every_slip_that_the_daemon_would_refuse() {
+    let files = Manifests::new();
+    let check = || {
+        let mut command = Command::new(KUBE_SLUICE);
+        command.arg("check").arg(files.path()).output().unwrap()
+    };
+    // Whether an empty file is a slip depends on what it held before, which only the daemon knows.
+    for (name, text) in slips().into_iter().filter(|(_, text)| !text.is_empty()) {
+        for (name, text) in FILES {
+            files.write(name, text);
+        }
+        assert_eq!(check().status.code(), Some(0), "{:?}", check());
+        files.write(name, &text);
+        assert_eq!(check().status.code(), Some(1), "{text}");
+    }
 }

@@ -13,7 +13,7 @@ use super::rules::{self, Form};
 use super::{Args, advice};
 use crate::cli::repository::{Allocator, Found, Origin, Patch};
 use crate::model::{Family, Kind, Object, ObjectId, Parsed, Problem, Reason, Severity};
-use crate::source::files::{Cursor, Document, Fault, Located, incompleteness, place};
+use crate::source::files::{Cursor, Document, Fault, Located, place, slips};
 
 /// A file and a line in it.
 type Definition = (Rc<Origin>, usize);
@@ -83,13 +83,10 @@ impl<'a> Survey<'a> {
         // Every application's folder may hold its Namespace. Only its labels matter here.
         if document.kind == Kind::Namespace {
             let (mut parsed, root) = (document.inspect()?, Cursor::root(&document.tree));
-            let mut problems = std::mem::take(&mut parsed.problems);
-            problems.extend(incompleteness(&parsed, &root));
-            self.record(
-                origin,
-                (parsed.kind, &parsed.id),
-                root.locate(problems).collect(),
-            );
+            let slips = slips(&parsed, &root);
+            let mut found = Vec::from_iter(root.locate(std::mem::take(&mut parsed.problems)));
+            add_unless_faulted(&mut found, slips);
+            self.record(origin, (parsed.kind, &parsed.id), found);
             self.relations.add_context(parsed);
             return Ok(());
         }
@@ -127,12 +124,13 @@ impl<'a> Survey<'a> {
         {
             parsed.id.namespace = namespace.into();
         }
+        let slips = match form {
+            Form::Manifest => slips(&parsed, &root),
+            Form::Stored | Form::Patch => Vec::new(),
+        };
         let mut found: Vec<_> = root.locate(std::mem::take(&mut parsed.problems)).collect();
         add_unless_faulted(&mut found, rules::judge(parsed.kind, &root, form));
-        if form == Form::Manifest && parsed.object.is_some() {
-            let missing = Vec::from_iter(incompleteness(&parsed, &root));
-            add_unless_faulted(&mut found, root.locate(missing).collect());
-        }
+        add_unless_faulted(&mut found, slips);
         if let Some(Object::Service(service)) = &mut parsed.object {
             let primary = self.args.service_cidr.first().map(IpNet::addr);
             let fallback = (form != Form::Patch).then(|| primary.map_or(Family::V4, Family::of));

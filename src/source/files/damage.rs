@@ -2,10 +2,11 @@
 //!
 //! An API server refuses most of them, and so the version before stays. Files get the same care.
 
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Located};
 use super::fault::Fault;
+use super::schema::unknown_names;
 use super::tree::{Tree, Value};
-use crate::model::{Kind, Parsed, Problem, Reason, is_dns_label};
+use crate::model::{Kind, Parsed, Problem, Reason, Severity, is_dns_label};
 
 /// The kinds that decide what policies restrict.
 pub const POLICY_KINDS: [Kind; 3] = [
@@ -21,27 +22,40 @@ pub struct Damage {
 }
 
 pub fn find(parsed: &Parsed, tree: &Tree) -> Option<Damage> {
-    if !POLICY_KINDS.contains(&parsed.kind) {
-        return None;
-    }
     let root = Cursor::root(tree);
+    let Located { line, problem } = slips(parsed, &root).into_iter().next()?;
     let is_total = parsed.object.is_none()
         || (parsed.kind == Kind::SourceRangeList && missing_part(parsed.kind, &root).is_some());
-    // A bad entry of a list is no such slip, so that one bad line cannot hold back a feed.
-    let is_slip = |problem: &&Problem| {
-        parsed.object.is_none()
-            || matches!(problem.reason, Reason::InvalidField | Reason::UnknownName)
-    };
-    let slip = parsed.problems.iter().find(is_slip).cloned();
-    let problem = slip.or_else(|| incompleteness(parsed, &root))?;
     let message = format!("{} {}: {problem}", parsed.kind.name(), parsed.id);
-    let fault = Fault::at(root.follow(&problem.field).line, message);
+    let fault = Fault::at(line, message);
     Some(Damage { fault, is_total })
 }
 
-/// A slip that the object's own problems do not show.
-pub fn incompleteness(parsed: &Parsed, root: &Cursor) -> Option<Problem> {
-    missing_part(parsed.kind, root).or_else(|| impossible_namespace(parsed))
+/// The faults of one object that make its file unreadable. All are errors, so that `check` passes
+/// no file that the daemon would refuse.
+pub fn slips(parsed: &Parsed, root: &Cursor) -> Vec<Located> {
+    if !POLICY_KINDS.contains(&parsed.kind) {
+        return Vec::new();
+    }
+    // A bad entry of a list is no slip, so that one bad line cannot hold back a feed.
+    let is_slip = |problem: &&Problem| match problem.reason {
+        Reason::InvalidField | Reason::UnknownName => true,
+        reason => parsed.object.is_none() && reason.severity() == Severity::Error,
+    };
+    let mut problems = Vec::from_iter(parsed.problems.iter().filter(is_slip).cloned());
+    if parsed.object.is_some() {
+        problems.extend(missing_part(parsed.kind, root));
+        problems.extend(impossible_namespace(parsed));
+    }
+    // A misspelt name comes first, since it is the cause of whatever then seems to be missing.
+    let mut slips = Vec::from_iter(unknown_names(parsed.kind, root));
+    slips.extend(root.locate(problems));
+    for slip in &mut slips {
+        if slip.problem.reason == Reason::UnknownName {
+            slip.problem.reason = Reason::InvalidField;
+        }
+    }
+    slips
 }
 
 /// No Service can be in a Namespace with an invalid name, so its labels would select nothing.

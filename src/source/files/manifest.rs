@@ -8,11 +8,11 @@ use serde_json::value::RawValue;
 
 use super::cursor::Cursor;
 use super::fault::Fault;
-use super::schema::shape_faults;
+use super::schema::unknown_names;
 use super::tree::{Tree, Value};
 use super::yaml::{self, Piece};
 use crate::model::annotation::nearest;
-use crate::model::{Kind, PROBLEMS_PER_REASON, Parsed, Reason, decode, inspect, quote};
+use crate::model::{Kind, Parsed, decode, inspect, quote};
 
 const MAX_BYTES: u64 = 512 << 20;
 const OUR_GROUP: &str = "kube-sluice.dev";
@@ -27,12 +27,10 @@ impl Document {
     pub fn decode(&self, node_name: &str) -> Result<Parsed, Fault> {
         let mut parsed = self.read(|json| decode(self.kind, json, node_name))?;
         // No API server has looked at a file, and a misspelt restriction would be open in silence.
-        if matches!(self.kind, Kind::Service | Kind::Namespace) || is_ours(self.kind) {
-            let faults = shape_faults(self.kind, &Cursor::root(&self.tree)).into_iter();
-            let unknown = faults
-                .map(|fault| fault.problem)
-                .filter(|problem| problem.reason == Reason::UnknownName);
-            parsed.problems.extend(unknown.take(PROBLEMS_PER_REASON));
+        if self.kind == Kind::Service {
+            let root = Cursor::root(&self.tree);
+            let unknown = unknown_names(self.kind, &root);
+            parsed.problems.extend(unknown.map(|it| it.problem));
         }
         Ok(parsed)
     }
@@ -145,11 +143,6 @@ fn is_list(tree: &Tree, items: &Tree) -> bool {
         Some(name) if name.ends_with("List") && items.is_null() => true,
         _ => !matches!(items.value, Value::Scalar(..)),
     }
-}
-
-/// Whether our CRDs define `kind`.
-fn is_ours(kind: Kind) -> bool {
-    matches!(kind, Kind::SourceRangeList | Kind::SourceRangePolicy)
 }
 
 /// `None` for another kind, and for YAML that is no manifest. A near miss is a fault, because

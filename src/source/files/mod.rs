@@ -28,7 +28,7 @@ use anyhow::{Context, anyhow, ensure};
 use self::catalog::Catalog;
 use self::content::content;
 pub use self::cursor::{Cursor, Located, unquoted};
-pub use self::damage::incompleteness;
+pub use self::damage::slips;
 pub use self::fault::{Fault, place};
 use self::follow::Follower;
 pub use self::manifest::{Document, documents, read_file, read_stream};

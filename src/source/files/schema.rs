@@ -5,7 +5,7 @@ use super::cursor::{Cursor, Located};
 use super::spelling;
 use super::tree::{Scalar, Value};
 use crate::model::annotation::nearest;
-use crate::model::{Kind, Lapse, Reason, SourceRangePolicy};
+use crate::model::{Kind, Lapse, PROBLEMS_PER_REASON, Reason, SourceRangePolicy};
 
 enum Type {
     Text,
@@ -170,6 +170,14 @@ pub fn shape_faults(kind: Kind, root: &Cursor) -> Vec<Located> {
     whole.judge(root, whole, &mut found);
     spelling::labels(&root.field("metadata"), &mut found);
     found
+}
+
+/// Only the names. The decoder reports the wrong types that matter to the daemon.
+pub fn unknown_names(kind: Kind, root: &Cursor) -> impl Iterator<Item = Located> {
+    let faults = shape_faults(kind, root).into_iter();
+    faults
+        .filter(|fault| fault.problem.reason == Reason::UnknownName)
+        .take(PROBLEMS_PER_REASON)
 }
 
 impl Type {

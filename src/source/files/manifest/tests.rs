@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::Reason;
 use crate::source::files::content::content;
 
 const CLEAN: &str = "\
@@ -166,12 +167,8 @@ fn no_slip_in_a_policy_passes_in_silence() {
         ("  deny", "deny"),
         ("matchLabels", "labels"),
     ] {
-        let broken = content(POLICY.replace(from, to).as_bytes(), "here").unwrap_err();
-        let problems = &broken.damaged[0].1.problems;
-        let unknown = problems
-            .iter()
-            .filter(|it| it.message.contains("is no field"));
-        assert_eq!(unknown.count(), 1, "{to}: {problems:?}");
+        let fault = fault(&POLICY.replace(from, to));
+        assert!(fault.message.contains("is no field"), "{to}: {fault:?}");
     }
 }
 
@@ -204,10 +201,10 @@ fn a_list_or_a_policy_that_is_cut_short_anywhere_is_a_fault() {
 #[test]
 fn a_slip_that_would_restrict_less_is_a_fault_with_its_line() {
     for (whole, from, to, line) in [
-        (POLICY, "spec", "spce", 1),
+        (POLICY, "spec", "spce", 4),
         (POLICY, "deny", "denny", 6),
         (POLICY, "[feed]", "[Feed]", 6),
-        (LIST, "spec", "sepc", 1),
+        (LIST, "spec", "sepc", 4),
         (LIST, "ranges", "range", 5),
         (LIST, "[192.0.2.7]", "192.0.2.7", 5),
         (NAMESPACE, "Namespace", "namespace", 1),
