@@ -17,7 +17,7 @@ use crate::model::Kind;
 use crate::netlink::nft::Nftables;
 use crate::observe::Observer;
 use crate::observe::log_problem;
-use crate::observe::report::{ServiceReport, mode_name};
+use crate::observe::report::ServiceReport;
 use crate::observe::status::ServiceStatus;
 use crate::plan::Cluster;
 use crate::source::{Change, api, files};
@@ -128,7 +128,7 @@ impl Preview {
         let links = host.ingress_links(&config.early.interfaces, &node_addresses(cluster));
         Self {
             node: config.node_name.clone(),
-            source_range_mode: mode_name(config.policy.source_range_mode),
+            source_range_mode: config.policy.source_range_mode.name(),
             ingress_interfaces: links.iter().map(|link| link.name.clone()).collect(),
             services: services.collect(),
         }

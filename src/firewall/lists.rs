@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use compact_str::{CompactString, format_compact};
+use compact_str::CompactString;
 use foldhash::HashMap;
 use sha2::{Digest, Sha256};
 
@@ -117,7 +117,5 @@ pub fn label(list: &str) -> CompactString {
     if list.len() <= 200 && is_dns_subdomain(list) {
         return list.into();
     }
-    let digest = Sha256::digest(list);
-    let bytes = digest[..16].iter();
-    bytes.map(|byte| format_compact!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(list)[..16]).into()
 }

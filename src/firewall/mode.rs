@@ -10,3 +10,11 @@ pub enum SourceRangeMode {
     /// kube-proxy's verdicts, counting what `strict` would also drop
     Audit,
 }
+
+impl SourceRangeMode {
+    /// As the flag spells it.
+    pub fn name(self) -> String {
+        let value = clap::ValueEnum::to_possible_value(&self);
+        value.map(|it| it.get_name().into()).unwrap_or_default()
+    }
+}

@@ -9,7 +9,7 @@ use super::health::LastSync;
 use super::readings::Snapshot;
 use super::status::ServiceStatus;
 use super::{EarlyDropKind, Observer, ServiceCounts, SourceReport, TablesState, Traffic, lock};
-use crate::firewall::{ListSummary, PolicySummary, SourceRangeMode};
+use crate::firewall::{ListSummary, PolicySummary};
 use crate::model::{Problem, Protocol};
 
 /// The parameters of `/status`.
@@ -45,14 +45,14 @@ pub struct Report<Services = Vec<ServiceReport>> {
     pub waiting_for: Vec<String>,
     pub last_sync: Option<LastSync>,
     /// For how long the kernel has lacked some change without a break.
-    pub lag_seconds: Option<f64>,
+    pub lag_seconds: f64,
     /// `None` when there is no API server.
     pub api_contact_age_seconds: Option<f64>,
     pub tables: Option<TablesState>,
     /// Eight hexadecimal digits, equal on nodes that hold the same lists and policies.
     pub policy_digest: Option<String>,
     pub policies_kept_unread: bool,
-    pub totals: Option<ReportTotals>,
+    pub totals: ReportTotals,
     pub interfaces: Vec<InterfaceReport>,
     /// Whether BPF drops more than SYNs. `None` until it is loaded.
     pub early_drop_asks_conntrack: Option<bool>,
@@ -161,15 +161,15 @@ impl<Services> Report<Services> {
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             node: observer.settings.node_name.clone(),
-            source_range_mode: mode_name(observer.settings.source_range_mode),
+            source_range_mode: observer.settings.source_range_mode.name(),
             waiting_for: health.waiting_for().into_iter().map(Into::into).collect(),
             last_sync: health.last_sync,
-            lag_seconds: Some(health.lag(Instant::now()).as_secs_f64()),
+            lag_seconds: health.lag(Instant::now()).as_secs_f64(),
             api_contact_age_seconds: observer.api_contact_age(),
             tables: *observer.tables.get(),
             policy_digest: policy_state.map(|state| format!("{:08x}", state.digest)),
             policies_kept_unread: policy_state.is_some_and(|state| state.kept_unread),
-            totals: Some(totals),
+            totals,
             interfaces: interfaces.collect(),
             early_drop_asks_conntrack: *observer.early_drop_asks_conntrack.get(),
             missing_kernel_features: (observer.missing_features.get().iter())
@@ -181,10 +181,4 @@ impl<Services> Report<Services> {
             services,
         }
     }
-}
-
-/// As the flag spells it.
-pub fn mode_name(mode: SourceRangeMode) -> String {
-    let value = clap::ValueEnum::to_possible_value(&mode);
-    value.map(|v| v.get_name().into()).unwrap_or_default()
 }

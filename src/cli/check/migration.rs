@@ -1,5 +1,6 @@
 //! Where our verdicts on a Service differ from kube-proxy's, and where the mode decides them.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -135,43 +136,34 @@ pub fn mode_differences(objects: &[Change], settings: &Settings) -> Vec<ModeDiff
         let Some(service) = strict.service(id) else {
             continue;
         };
-        for family in Family::ALL {
-            for kind in frontend_kinds(service, family) {
-                let before = audit_audiences.of(&audit, id, kind, family);
-                let after = strict_audiences.of(&strict, id, kind, family);
-                if before.admitted != after.admitted {
-                    differences.push(ModeDifference {
-                        service: ObjectId::clone(id),
-                        kind,
-                        family,
-                        audit: before.in_words(),
-                        strict: after.in_words(),
-                    });
-                }
+        for (family, kind) in eventual_frontend_kinds(service) {
+            let before = audit_audiences.of(&audit, id, kind, family);
+            let after = strict_audiences.of(&strict, id, kind, family);
+            if before.admitted != after.admitted {
+                differences.push(ModeDifference {
+                    service: ObjectId::clone(id),
+                    kind,
+                    family,
+                    audit: before.in_words(),
+                    strict: after.in_words(),
+                });
             }
         }
     }
     differences
 }
 
-/// The kinds of frontend that a Service has in a family, or will have once it gets its address.
-fn frontend_kinds(service: &Service, family: Family) -> Vec<FrontendKind> {
-    if service.cluster_ips[family].is_none() {
-        return Vec::new();
-    }
-    let has = |addresses: &[IpAddr]| addresses.iter().any(|&it| Family::of(it) == family);
+/// The kinds of frontend that a Service has, or will have once its load balancer gets an address.
+fn eventual_frontend_kinds(service: &Service) -> BTreeSet<(Family, FrontendKind)> {
     let awaits_address = service.is_load_balancer
         && service.load_balancer_ips.is_empty()
         && service.hidden_clients.is_none();
-    let mut kinds = vec![FrontendKind::ClusterIp];
-    if awaits_address || has(&service.load_balancer_ips) {
-        kinds.push(FrontendKind::LoadBalancerIp);
-    }
-    if has(&service.external_ips) {
-        kinds.push(FrontendKind::ExternalIp);
-    }
-    if service.ports.iter().any(|port| port.node_port.is_some()) {
-        kinds.push(FrontendKind::NodePort);
+    let mut kinds = BTreeSet::new();
+    for (family, kind) in service.frontend_kinds() {
+        kinds.insert((family, kind));
+        if awaits_address {
+            kinds.insert((family, FrontendKind::LoadBalancerIp));
+        }
     }
     kinds
 }

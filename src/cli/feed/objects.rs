@@ -111,8 +111,7 @@ fn cut(entries: Vec<String>) -> Vec<Vec<String>> {
 }
 
 fn digest(entries: &[String]) -> String {
-    let hash = Sha256::digest(entries.join(","));
-    hash[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(entries.join(","))[..8])
 }
 
 #[cfg(test)]

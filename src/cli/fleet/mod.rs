@@ -145,13 +145,13 @@ impl NodeState {
     }
 
     fn new(node: String, pod: String, report: Report) -> Self {
-        let totals = report.totals.unwrap_or_default();
+        let totals = report.totals;
         Self {
             node,
             pod: Some(pod),
             concerns: concerns(&report),
             ready: Some(report.waiting_for.is_empty()),
-            lag_seconds: report.lag_seconds,
+            lag_seconds: Some(report.lag_seconds),
             early_drop: report
                 .interfaces
                 .iter()
@@ -174,7 +174,8 @@ fn concerns(report: &Report) -> Vec<String> {
             "it is waiting for {}",
             report.waiting_for.join(", ")
         ));
-    } else if let Some(lag) = report.lag_seconds.filter(|&lag| lag > LAG_OF_CONCERN) {
+    } else if report.lag_seconds > LAG_OF_CONCERN {
+        let lag = report.lag_seconds;
         concerns.push(format!("its kernel has been behind for {lag:.0} s"));
     }
     if let Some(age) = report

@@ -6,7 +6,6 @@ use prometheus::{Histogram, IntCounterVec, IntGauge, IntGaugeVec, Result, expone
 
 use super::registry::{Registry, sole};
 use crate::firewall::SourceRangeMode;
-use crate::observe::report::mode_name;
 use crate::observe::{EarlyDropKind, Observer, RepairCause, Totals, lock, logging};
 
 pub struct SluiceMetrics {
@@ -31,7 +30,7 @@ impl SluiceMetrics {
             .set(1);
         registry
             .gauges("sluice_source_range_mode_info", &["mode"], "Always 1.")?
-            .with_label_values(&[mode_name(mode)])
+            .with_label_values(&[mode.name()])
             .set(1);
         let repairs = registry.counters(
             "sluice_repairs_total",

@@ -8,7 +8,6 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
-use clap::ValueEnum;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -111,10 +110,9 @@ pub fn explain(
         tracer.client.address = refused.network();
     }
     let trace = tracer.trace(to);
-    let mode = cluster.settings().source_range_mode.to_possible_value();
     Ok(Answer {
         node: node_name.into(),
-        source_range_mode: mode.map_or(String::new(), |it| it.get_name().into()),
+        source_range_mode: cluster.settings().source_range_mode.name(),
         asked_daemon: false,
         from: tracer.client.address,
         from_range,

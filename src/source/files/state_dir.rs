@@ -224,8 +224,7 @@ fn corrupt() -> io::Error {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    let digest = Sha256::digest(bytes);
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 fn remove_if_present(path: &Path) -> io::Result<()> {

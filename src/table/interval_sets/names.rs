@@ -1,6 +1,6 @@
 //! An interval set is called `ranges4/DIGEST`, or `PART4/LABEL/DIGEST` if it is a part of a list.
 
-use compact_str::{CompactString, format_compact};
+use compact_str::format_compact;
 use sha2::{Digest, Sha256};
 
 use crate::model::{AddressSet, Family};
@@ -63,8 +63,7 @@ pub fn set_name(list: Option<(&str, Part)>, set: &AddressSet) -> SetName {
             hash.update(Key::from(bound));
         }
     }
-    let bytes = hash.finalize();
-    let digest = CompactString::from_iter(bytes[..16].iter().map(|it| format_compact!("{it:02x}")));
+    let digest = hex::encode(&hash.finalize()[..16]);
     match list {
         Some((label, part)) => {
             format_compact!("{}/{label}/{digest}", per_family(part.name(), set.family()))

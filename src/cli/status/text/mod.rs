@@ -55,7 +55,8 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         let milliseconds = sync.duration_seconds * 1e3;
         writeln!(out, "Last sync {age:#} ago, in {milliseconds:.2} ms")?;
     }
-    if let Some(lag) = report.lag_seconds.filter(|&lag| lag >= 1.0) {
+    let lag = report.lag_seconds;
+    if lag >= 1.0 {
         writeln!(
             out,
             "{WARNING}The kernel has been behind for {lag:.0} s{WARNING:#}"
