@@ -207,13 +207,15 @@ fn compare(lab: &Lab, decider: &Decider, cases: &[Case]) -> Result<[usize; 2], S
 fn the_kernel_and_explain_agree_with_the_decision_under_every_kind_of_early_drop() {
     let seed = setting("SLUICE_TEST_SEED", 1);
     let mut random = Rng::with_seed(seed);
-    let flags = Kind::all().into_iter().map(Kind::flag);
+    let mut setups = Vec::from_iter(Kind::all().into_iter().map(|kind| vec![kind.flag()]));
+    setups.push(vec!["--ingress-interfaces=none"]);
+    setups.push(vec![Kind::Nftables.flag(), "--hardware-offload=emulate"]);
     let mut totals = [0, 0];
-    for flag in flags.chain(["--ingress-interfaces=none"]) {
+    for flags in setups {
         let (lab, files) = (Lab::new(), Manifests::new());
         let mode = random.choice(["strict", "strict", "audit"]).unwrap();
-        let mut launch =
-            (lab.node().sluice(&files)).args([flag, &format!("--source-range-mode={mode}")]);
+        let mut launch = (lab.node().sluice(&files).args(flags.clone()))
+            .arg(format!("--source-range-mode={mode}"));
         if random.bool() {
             launch = launch.args([
                 "--detect-local-mode=InterfaceNamePrefix",
@@ -228,7 +230,7 @@ fn the_kernel_and_explain_agree_with_the_decision_under_every_kind_of_early_drop
             let decider = Decider::new(launch.arguments(), &own, "eth0").unwrap();
             let cases =
                 Vec::from_iter((0..CASES).map(|_| random_case(&mut random, &lab, &targets)));
-            let what = format!("seed {seed}, {flag}, round {round}");
+            let what = format!("seed {seed}, {flags:?}, round {round}");
             let counts = retry(deadline(), &what, || compare(&lab, &decider, &cases));
             totals = [totals[0] + counts[0], totals[1] + counts[1]];
         }

@@ -54,20 +54,24 @@ fn a_bogon_feed_spares_pods_and_nodes_but_no_forged_pod_address() {
     assert!(!is_admitted(lab.outsider().tcp(node_port)));
 }
 
+/// Only the office is allowed, and no pod CIDR is known.
+fn start_with_pods_known_by_interface(lab: &Lab, files: &Manifests) -> Daemon {
+    files.delete(lab.node().object());
+    files.apply(policy("office", json!({"allow": ["office"]})));
+    let launch = lab.node().sluice(files).without("--cluster-cidr");
+    let flags = [
+        "--detect-local-mode=InterfaceNamePrefix",
+        "--pod-interface-name-prefix=pod-",
+    ];
+    launch.args(flags).start()
+}
+
 #[test]
 fn pods_that_are_known_only_by_their_interface_are_exempt() {
     let web = balancer("web", 1);
     let lab = Lab::new();
     let files = manifests(&lab, [&web]);
-    files.delete(lab.node().object());
-    files.apply(policy("office", json!({"allow": ["office"]})));
-    let launch = lab.node().sluice(&files).without("--cluster-cidr");
-    let _daemon = launch
-        .args([
-            "--detect-local-mode=InterfaceNamePrefix",
-            "--pod-interface-name-prefix=pod-",
-        ])
-        .start();
+    let _daemon = start_with_pods_known_by_interface(&lab, &files);
     for family in Family::BOTH {
         assert_eq!(lab.pod("b").client().tcp(web.lb(family)).answer().pod, "a");
         assert!(!is_admitted(lab.outsider().tcp(web.lb(family))));
@@ -124,14 +128,7 @@ fn a_list_edit_cuts_no_pod_that_is_known_only_by_its_interface() {
     let web = balancer("web", 1);
     let lab = Lab::new();
     let files = manifests(&lab, [&web]);
-    files.delete(lab.node().object());
-    files.apply(policy("office", json!({"allow": ["office"]})));
-    let launch = lab.node().sluice(&files).without("--cluster-cidr");
-    let flags = [
-        "--detect-local-mode=InterfaceNamePrefix",
-        "--pod-interface-name-prefix=pod-",
-    ];
-    let _daemon = launch.args(flags).start();
+    let _daemon = start_with_pods_known_by_interface(&lab, &files);
     let clients = [
         lab.pod("b").client(),
         lab.client(V4.documentation_ip(OFFICE)),
