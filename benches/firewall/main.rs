@@ -4,6 +4,7 @@
 
 mod cluster;
 mod lists;
+mod moves;
 mod tenants;
 
 #[path = "../kernel_log.rs"]
@@ -21,10 +22,15 @@ use kernel_log::KernelLog;
 use rig::Daemon;
 use usage::Tree;
 
-const PARTS: [(&str, fn()); 7] = [
+const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
+const DENY_LISTS: &str = "kube-sluice/deny-lists";
+
+const PARTS: [(&str, fn()); 9] = [
     ("list-edit", lists::edit),
     ("restless-list", lists::restless),
     ("cut", lists::cut),
+    ("rename", moves::rename),
+    ("move", moves::beside_a_feed),
     ("policies", cluster::policies),
     ("nodes", cluster::nodes),
     ("list-names", tenants::list_names),

@@ -5,9 +5,9 @@ use std::time::Duration;
 use crate::cluster::balancer;
 use crate::rig::*;
 use crate::usage::{PeakMeter, Tree};
-use crate::{summary, time};
+use crate::{ALLOW_LISTS, DENY_LISTS, summary, time};
 
-/// Services that each name 32 lists: first missing ones, and then each another choice of real ones.
+/// Services that each name 64 missing lists, and then each another choice of 32 real ones.
 /// A bystander changes meanwhile.
 pub fn list_names() {
     println!("| Tenant | Sets | Chains | A bystander waits |\n|---|---|---|---|");
@@ -22,15 +22,17 @@ pub fn list_names() {
         let _daemon = lab.node().sluice(&files).start();
         let service = |number: u32| {
             let chosen = fastrand::Rng::with_seed(number.into()).choose_multiple(0..100, 32);
-            let suffix = if are_real {
-                String::new()
-            } else {
-                format!("-{number}")
+            let names = |suffix: &str| {
+                Vec::from_iter(chosen.iter().map(|it| format!("l{it}{suffix}"))).join(",")
             };
-            let names = Vec::from_iter(chosen.iter().map(|it| format!("l{it}{suffix}"))).join(",");
             balancer(&lab, number, |it| {
-                it.namespace("tenant")
-                    .annotation("kube-sluice/deny-lists", &names)
+                let service = it.namespace("tenant");
+                if are_real {
+                    return service.annotation(DENY_LISTS, &names(""));
+                }
+                service
+                    .annotation(DENY_LISTS, &names(&format!("-deny-{number}")))
+                    .annotation(ALLOW_LISTS, &names(&format!("-allow-{number}")))
             })
         };
         files.write_list("tenant.json", (1..=services).flat_map(service));
