@@ -32,7 +32,7 @@ pub fn find(parsed: &Parsed, tree: &Tree) -> Option<Damage> {
 }
 
 /// The faults of one object that make its file unreadable. All are errors, so that `check` passes
-/// no file that the daemon would refuse.
+/// no object that the daemon would refuse.
 pub fn slips(parsed: &Parsed, root: &Cursor) -> Vec<Located> {
     if !POLICY_KINDS.contains(&parsed.kind) {
         return Vec::new();
