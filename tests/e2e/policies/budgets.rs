@@ -1,6 +1,7 @@
 //! Nothing that tenants write grows the table, or the daemon, without bound.
 
 use super::*;
+use crate::rig::wait::{deadline, retry};
 
 fn count(lab: &Lab, what: &str) -> usize {
     let listing = lab
@@ -36,7 +37,7 @@ fn a_namespace_that_asks_for_too_many_sets_is_closed_and_harms_no_other() {
     const MOST_SETS: usize = 2048;
     // A range this narrow cannot be split into prefixes, and so takes a set.
     let own_set = |service: Service, number: u32| {
-        service.only(V6).ranges([
+        service.only(V6).ports(&[(Protocol::Tcp, 80)]).ranges([
             "2001:db8::7/128".into(),
             format!("2001:db9:{number:x}::/80"),
         ])
@@ -50,12 +51,21 @@ fn a_namespace_that_asks_for_too_many_sets_is_closed_and_harms_no_other() {
     let modest = own_set(balancer("modest", 9000), 9000);
     let lab = Lab::new();
     let files = manifests(&lab, [&modest]);
-    let services = Vec::from_iter((1..=2200).map(greedy));
-    let objects = services
-        .iter()
-        .flat_map(|it| it.with_slices([lab.pod("a")]));
-    files.write_list("greedy.json", objects);
-    let daemon = lab.node().sluice(&files).start();
+    // Only those that are dialled get endpoints, which keeps the unoptimised daemon's start short.
+    files.write_list("greedy.json", (1..=2100).map(greedy));
+    for dialled in [greedy(1), greedy(999)] {
+        files.apply_all(dialled.slices([lab.pod("a")]));
+    }
+    let mut daemon = lab.node().sluice(&files).spawn();
+    // This start takes seconds of CPU, which it must share with the other tests.
+    retry(deadline() * 4, "the first sync", || {
+        daemon
+            .log()
+            .contains("serving services=")
+            .then_some(())
+            .ok_or("none")
+    });
+    daemon.wait_until_ready();
     daemon.wait_for_log("do not fit the node's budget");
     assert!((MOST_SETS..MOST_SETS + 64).contains(&count(&lab, "set")));
 
