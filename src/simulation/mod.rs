@@ -171,15 +171,16 @@ fn no_history_admits_a_stranger_or_loses_a_client() {
 
 #[test]
 fn planted_faults_are_found() {
-    for (fault, symptom) in [
-        (Fault::GracePeriodEndsEarly, ", but "),
-        (Fault::LookupsAreNotRepeated, ", but "),
-        (Fault::GarbageIsKept, "differs from a fresh one"),
-        (Fault::TamperingGoesUnheard, ""),
-        (Fault::ListsAreToldOnce, "every state"),
-        (Fault::ListEditsCutNothing, "still connected"),
+    // The search starts at a seed that is known to show the fault, since each miss takes seconds.
+    for (fault, symptom, first_seed) in [
+        (Fault::GracePeriodEndsEarly, ", but ", 0),
+        (Fault::LookupsAreNotRepeated, ", but ", 0),
+        (Fault::GarbageIsKept, "differs from a fresh one", 0),
+        (Fault::TamperingGoesUnheard, "", 5),
+        (Fault::ListsAreToldOnce, "every state", 4),
+        (Fault::ListEditsCutNothing, "still connected", 0),
     ] {
-        let mut found = (0..40).filter_map(|seed| simulate(seed, Some(fault)).err());
+        let mut found = (first_seed..40).filter_map(|seed| simulate(seed, Some(fault)).err());
         assert!(found.any(|it| it.contains(symptom)), "{fault:?}");
     }
 }
