@@ -39,7 +39,7 @@ pub fn slips(parsed: &Parsed, root: &Cursor) -> Vec<Located> {
     }
     // A bad entry of a list is no slip, so that one bad line cannot hold back a feed.
     let is_slip = |problem: &&Problem| match problem.reason {
-        Reason::InvalidField | Reason::UnknownName => true,
+        Reason::InvalidField => true,
         reason => parsed.object.is_none() && reason.severity() == Severity::Error,
     };
     let mut problems = Vec::from_iter(parsed.problems.iter().filter(is_slip).cloned());
@@ -49,12 +49,10 @@ pub fn slips(parsed: &Parsed, root: &Cursor) -> Vec<Located> {
     }
     // A misspelt name comes first, since it is the cause of whatever then seems to be missing.
     let mut slips = Vec::from_iter(unknown_names(parsed.kind, root));
-    slips.extend(root.locate(problems));
     for slip in &mut slips {
-        if slip.problem.reason == Reason::UnknownName {
-            slip.problem.reason = Reason::InvalidField;
-        }
+        slip.problem.reason = Reason::InvalidField;
     }
+    slips.extend(root.locate(problems));
     slips
 }
 

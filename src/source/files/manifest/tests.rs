@@ -1,6 +1,7 @@
 use super::*;
 use crate::model::Reason;
 use crate::source::files::content::content;
+use crate::source::files::slips;
 
 const CLEAN: &str = "\
 apiVersion: v1
@@ -167,8 +168,20 @@ fn no_slip_in_a_policy_passes_in_silence() {
         ("  deny", "deny"),
         ("matchLabels", "labels"),
     ] {
-        let fault = fault(&POLICY.replace(from, to));
+        let text = POLICY.replace(from, to);
+        let fault = fault(&text);
         assert!(fault.message.contains("is no field"), "{to}: {fault:?}");
+        let mut problems = Vec::new();
+        documents(text.as_bytes(), |document| {
+            let document = document.unwrap();
+            let parsed = document.decode("here").unwrap();
+            let found = slips(&parsed, &Cursor::root(&document.tree));
+            problems.extend(found.into_iter().map(|it| it.problem));
+        });
+        let unknown = problems
+            .iter()
+            .filter(|it| it.message.contains("is no field"));
+        assert_eq!(unknown.count(), 1, "{to}: {problems:?}");
     }
 }
 
