@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::rig::firewall::object;
+use crate::rig::firewall::{filler, object};
 use crate::rig::*;
 use crate::{cpu_for, summary, time};
 
 /// About what `feed` puts in one object.
-const PART: u32 = 8000;
-const CLIENT: &str = "192.0.2.66";
+pub const PART: u32 = 8000;
+pub const CLIENT: &str = "192.0.2.66";
 const SAMPLES: u32 = 20;
 
 struct Stage {
@@ -22,10 +22,8 @@ struct Stage {
     web: Service,
 }
 
-fn part(name: &str, number: u32, extra: &[&str]) -> Value {
-    let entries =
-        (number * PART..(number + 1) * PART).map(|it| Ipv4Addr::from((20 << 24) + 4 * it));
-    let ranges = entries
+pub fn part(name: &str, number: u32, extra: &[&str]) -> Value {
+    let ranges = filler(number * PART..(number + 1) * PART)
         .map(|it| it.to_string())
         .chain(extra.iter().map(|&it| it.into()));
     object(
@@ -35,7 +33,7 @@ fn part(name: &str, number: u32, extra: &[&str]) -> Value {
     )
 }
 
-fn head(first: &str, entries: u32) -> Value {
+pub fn head(first: &str, entries: u32) -> Value {
     let others = (1..entries / PART).map(|number| format!("feed.{number}"));
     let parts = Vec::from_iter([first.to_owned()].into_iter().chain(others));
     object("SourceRangeList", "feed", json!({"parts": parts}))
@@ -55,8 +53,11 @@ impl Stage {
     }
 
     fn start(&self) -> Daemon {
-        let admin = format!("--kubeconfig={}", self.api.kubeconfig("admin").display());
-        self.lab.node().sluice(&self.api).arg(admin).start()
+        self.lab
+            .node()
+            .sluice(&self.api)
+            .arg(self.api.admin_flag())
+            .start()
     }
 
     fn probe(&self) -> Probe {

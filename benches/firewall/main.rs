@@ -22,9 +22,6 @@ use kernel_log::KernelLog;
 use rig::Daemon;
 use usage::Tree;
 
-const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
-const DENY_LISTS: &str = "kube-sluice/deny-lists";
-
 const PARTS: [(&str, fn()); 9] = [
     ("list-edit", lists::edit),
     ("restless-list", lists::restless),

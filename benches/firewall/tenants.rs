@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::cluster::balancer;
 use crate::rig::*;
 use crate::usage::{PeakMeter, Tree};
-use crate::{ALLOW_LISTS, DENY_LISTS, summary, time};
+use crate::{summary, time};
 
 /// Services that each name 64 missing lists, and then each another choice of 32 real ones.
 /// A bystander changes meanwhile.
@@ -41,13 +41,7 @@ pub fn list_names() {
             time(|| lab.settle(&files), || true)
         };
         let waits = summary((0..60).map(wait).collect());
-        let [sets, chains] = ["set", "chain"].map(|what| {
-            let listing =
-                lab.node()
-                    .netns
-                    .exec("nft", &["--terse", "list", &format!("{what}s")], "");
-            listing.matches(&format!("\t{what} ")).count()
-        });
+        let [sets, chains] = ["set", "chain"].map(|what| lab.node().netns.nft_count(what));
         println!("| {name} | {sets} | {chains} | {waits} |");
     }
 }

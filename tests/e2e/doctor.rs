@@ -229,7 +229,7 @@ fn the_api_server_rbac_and_the_node_name_are_checked() {
             let (_, served) = api.request("GET", "/apis/kube-sluice.dev/v1alpha1", &Value::Null);
             served.to_string().contains(plural)
         });
-        let as_admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
+        let as_admin = api.admin_flag();
         Diagnosis::of(&doctor.clone().arg(as_admin)).expect("policies", status, &["CRDs"]);
     }
     let lacking = ["watch sourcerangepolicies", "list namespaces"];

@@ -188,7 +188,7 @@ fn a_refusal_is_named_and_holds_nothing_up(lab: &Lab, api: &ApiServer) {
 }
 
 fn lists_and_policies_get_events_too(lab: &Lab, api: &ApiServer) {
-    let admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
+    let admin = api.admin_flag();
     let crds = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/crds");
     let wait = ["wait", "--for=condition=Established", "crd", "--all"];
     for words in [&["apply", "-k", crds][..], &wait] {

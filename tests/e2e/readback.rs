@@ -89,10 +89,7 @@ impl Rich {
                 .tcp(listed.lb(V4))
                 .wait_for_answer();
         }
-        let sets = lab
-            .node()
-            .netns
-            .exec("nft", &["--terse", "list", "sets"], "");
+        let sets = lab.node().netns.nft_names("sets");
         assert_eq!(sets.matches("removed4/").count(), 2);
         Self {
             daemon,

@@ -193,7 +193,7 @@ fn silence_is_noticed_within_a_minute_and_a_quiet_server_is_asked_nothing() {
     let web = deploy(&lab, &api, "web", 1, "a");
     let wired = |node: &Node, address: &str| {
         let wire = Wire::start(&api.netns, address, "10.0.0.2:6443");
-        let kubeconfig = format!("--kubeconfig={}", api.kubeconfig("admin").display());
+        let kubeconfig = api.admin_flag();
         let flags = [kubeconfig, format!("--master={address}")];
         (node.sluice(&api).args(flags).start(), wire)
     };

@@ -48,10 +48,7 @@ fn a_canary_gets_its_share_whatever_its_number_of_pods() {
     let mut manager = lab
         .outside
         .command(api_server::asset("kube-controller-manager"));
-    manager.arg(format!(
-        "--kubeconfig={}",
-        api.kubeconfig("admin").display()
-    ));
+    manager.arg(api.admin_flag());
     manager.args([
         "--leader-elect=false",
         "--secure-port=0",

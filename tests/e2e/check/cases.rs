@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
+use crate::rig::{ALLOW_LISTS, DENY_LISTS};
+
 pub const DENY: &str = "kube-sluice/deny-source-ranges";
 pub const SCOPE: &str = "kube-sluice/source-ranges-scope";
 pub const LEGACY: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const ACTION: &str = "kube-sluice/source-ranges-action";
-const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
-const DENY_LISTS: &str = "kube-sluice/deny-lists";
 const BALANCING: &str = "kube-sluice/load-balancing";
 const SPLIT: &str = "kube-sluice/split";
 const CILIUM_ALGORITHM: &str = "service.cilium.io/lb-algorithm";

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use crate::check::repository::Repository;
 use crate::rig::*;
 
-const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
 const SCOPE: &str = "kube-sluice/source-ranges-scope";
 
 /// An IPv4 load balancer with one port.

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::{ALLOW_LISTS, SCOPE, report};
+use super::{SCOPE, report};
 use crate::rig::*;
 
 const SOURCES: [&str; 6] = [

@@ -38,8 +38,7 @@ fn a_denied_client_stays_out_while_kubectl_replaces_the_parts(lab: &Lab, api: &A
     api.apply(policy("feed", json!({"deny": ["feed"]})));
     // kubectl has no record of this version, as when `feed --apply` wrote it.
     api.apply_all(objects(&[], hosts([0, 9_000])));
-    let admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
-    let _daemon = lab.node().sluice(api).arg(admin).start();
+    let _daemon = lab.node().sluice(api).arg(api.admin_flag()).start();
     let [leaves, stays, joins] = [0, 9_000, 20_000].map(|it| lab.client(host(it)).tcp(web.lb(V4)));
     joins.wait_for_pod("a");
     leaves.wait_for(Outcome::Dropped);

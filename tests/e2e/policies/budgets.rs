@@ -1,15 +1,7 @@
 //! Nothing that tenants write grows the table, or the daemon, without bound.
 
 use super::*;
-use crate::rig::wait::{deadline, retry};
-
-fn count(lab: &Lab, what: &str) -> usize {
-    let listing = lab
-        .node()
-        .netns
-        .exec("nft", &["--terse", "list", &format!("{what}s")], "");
-    listing.matches(&format!("\t{what} ")).count()
-}
+use crate::rig::wait::deadline;
 
 #[test]
 fn a_missing_list_makes_no_set() {
@@ -22,14 +14,14 @@ fn a_missing_list_makes_no_set() {
     let lab = Lab::new();
     let files = manifests(&lab, [&naming(1)]);
     let _daemon = lab.node().sluice(&files).start();
-    let before = count(&lab, "set");
+    let before = lab.node().netns.nft_count("set");
     files.apply_all((2..=20).map(naming));
     lab.settle(&files);
-    assert_eq!(count(&lab, "set"), before);
+    assert_eq!(lab.node().netns.nft_count("set"), before);
 
     files.apply(long_list("allow-1-0", &[OFFICE], 0));
     wait_for_admitted(&lab, |family| naming(1).lb(family), &[OFFICE]);
-    assert_eq!(count(&lab, "set"), before + 2);
+    assert_eq!(lab.node().netns.nft_count("set"), before + 2);
 }
 
 #[test]
@@ -58,16 +50,9 @@ fn a_namespace_that_asks_for_too_many_sets_is_closed_and_harms_no_other() {
     }
     let mut daemon = lab.node().sluice(&files).spawn();
     // This start takes seconds of CPU, which it must share with the other tests.
-    retry(deadline() * 4, "the first sync", || {
-        daemon
-            .log()
-            .contains("serving services=")
-            .then_some(())
-            .ok_or("none")
-    });
-    daemon.wait_until_ready();
+    daemon.wait_until_ready_within(deadline() * 4);
     daemon.wait_for_log("do not fit the node's budget");
-    assert!((MOST_SETS..MOST_SETS + 64).contains(&count(&lab, "set")));
+    assert!((MOST_SETS..MOST_SETS + 64).contains(&lab.node().netns.nft_count("set")));
 
     let admits = |service: &Service, host| {
         is_admitted(lab.client(V6.documentation_ip(host)).tcp(service.lb(V6)))

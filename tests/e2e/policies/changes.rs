@@ -1,6 +1,7 @@
 //! Nothing opens, and nobody who stays admitted is cut off, while lists and policies change.
 
 use super::*;
+use crate::rig::renaming::Renaming;
 
 #[test]
 fn edits_and_restarts_leave_no_gap() {
@@ -112,20 +113,13 @@ fn renaming_a_list_changes_no_verdict_in_whatever_order_the_watches_deliver() {
             .iter()
             .flat_map(|it| it.with_slices([lab.pod("a")])),
     );
-    let lists = |round: usize| {
-        [("deny", &[ATTACKER][..]), ("allow", &[OFFICE, ATTACKER])]
-            .map(|(name, hosts)| long_list(&format!("{name}-{round}"), hosts, 5000))
+    let renaming = Renaming {
+        denied: hosts(&[ATTACKER]),
+        allowed: hosts(&[OFFICE, ATTACKER]),
+        others: 5000,
     };
-    let edge = |round: usize| {
-        policy(
-            "edge",
-            json!({"deny": [format!("deny-{round}")], "allow": [format!("allow-{round}")]}),
-        )
-    };
-    api.apply_all(lists(0));
-    api.apply(edge(0));
-    let admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
-    let _daemon = lab.node().sluice(&api).arg(admin).start();
+    renaming.begin(&api);
+    let _daemon = lab.node().sluice(&api).arg(api.admin_flag()).start();
     let finish = [&services[0], &services[29]].map(|service| watch(&lab, service.lb(V4)));
     let open = lab
         .client(V4.documentation_ip(OFFICE))
@@ -133,20 +127,8 @@ fn renaming_a_list_changes_no_verdict_in_whatever_order_the_watches_deliver() {
         .connect();
 
     for (round, order) in (1..).zip([[0, 1, 2], [2, 1, 0], [1, 2, 0], [0, 2, 1]]) {
-        for step in order {
-            match step {
-                0 => api.apply_all(lists(round)),
-                1 => api.apply(edge(round)),
-                _ => lists(round - 1).iter().for_each(|list| api.delete(list)),
-            }
-        }
-        eventually("the old lists to go", || {
-            let sets = lab
-                .node()
-                .netns
-                .exec("nft", &["--terse", "list", "sets"], "");
-            sets.contains(&format!("/deny-{round}/")) && !sets.contains(&format!("-{}/", round - 1))
-        });
+        renaming.apply(&api, round, order);
+        Renaming::wait_for(&lab, round);
     }
     finish.into_iter().for_each(|finish| finish());
     assert_eq!(open.ask().pod(), Some("a"));
@@ -185,10 +167,7 @@ fn an_edit_of_a_long_list_leaves_its_set_alone_also_across_a_restart() {
     files.apply(long_list("feed", &[ATTACKER], 2000));
     let mut daemon = lab.node().sluice(&files).start();
     let bases = || {
-        let sets = lab
-            .node()
-            .netns
-            .exec("nft", &["--terse", "list", "sets"], "");
+        let sets = lab.node().netns.nft_names("sets");
         Vec::from_iter(
             sets.lines()
                 .filter(|it| it.contains("list4/feed/"))

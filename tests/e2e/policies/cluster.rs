@@ -67,7 +67,7 @@ fn crds_are_picked_up_live_validate_and_select_by_namespace() {
     for service in [&web, &named] {
         api.apply_all(service.with_slices([lab.pod("a")]));
     }
-    let admin = format!("--kubeconfig={}", api.kubeconfig("admin").display());
+    let admin = api.admin_flag();
     let _daemon = lab.node().sluice(&api).arg(&admin).start();
     let expect =
         |service: &Service, hosts| wait_for_admitted(&lab, |family| service.lb(family), hosts);

@@ -14,11 +14,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::rig::firewall::object;
+use crate::rig::firewall::{object, padded_list};
 use crate::rig::*;
-
-const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
-const DENY_LISTS: &str = "kube-sluice/deny-lists";
 
 /// Hosts of the documentation networks. The office lies within the company, and holds the attacker.
 const OFFICE: u8 = 7;
@@ -68,9 +65,7 @@ fn selecting(label: &str, mut spec: Value) -> Value {
 
 /// The ranges of [`hosts`], and so many others that hold no client of any test.
 fn long_list(name: &str, numbers: &[u8], others: u32) -> Value {
-    let others = (0..others).map(|it| IpAddr::from((0x6440_0000 + 2 * it).to_be_bytes()));
-    let ranges = Vec::from_iter(others.chain(hosts(numbers)));
-    object("SourceRangeList", name, json!({"ranges": ranges}))
+    padded_list(name, &hosts(numbers), others)
 }
 
 /// What node-1's daemon says of a TCP or UDP connection that comes by `link`.

@@ -147,6 +147,11 @@ impl ApiServer {
         write_kubeconfig(&self.folder, user)
     }
 
+    /// The flag with which a program acts as the administrator.
+    pub fn admin_flag(&self) -> String {
+        format!("--kubeconfig={}", self.kubeconfig("admin").display())
+    }
+
     /// Sets the RBAC rules of `limited` or `other`.
     pub fn grant(&self, user: &str, rules: Value) {
         let (group, version) = ("rbac.authorization.k8s.io", "rbac.authorization.k8s.io/v1");
@@ -164,7 +169,7 @@ impl ApiServer {
     /// Applies `manifests/crds`, and waits until both kinds are served.
     pub fn install_crds(&self) {
         let kubectl = asset("kubectl");
-        let kubeconfig = format!("--kubeconfig={}", self.kubeconfig("admin").display());
+        let kubeconfig = self.admin_flag();
         let cache = format!("--cache-dir={}", self.folder.join("cache").display());
         let crds = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/crds");
         let args = [

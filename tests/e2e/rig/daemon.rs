@@ -213,7 +213,12 @@ pub struct Daemon {
 impl Daemon {
     #[track_caller]
     pub fn wait_until_ready(&mut self) {
-        retry(deadline(), "the proxy to be ready", || {
+        self.wait_until_ready_within(deadline());
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready_within(&mut self, limit: std::time::Duration) {
+        retry(limit, "the proxy to be ready", || {
             assert_eq!(self.exit_status(), None, "the proxy exited");
             match self.try_get(HEALTH_PORT, self.launch.ready_path) {
                 Ok(response) if response.status == 200 => Ok(()),

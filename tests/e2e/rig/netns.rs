@@ -126,6 +126,17 @@ impl Netns {
         self.exec("nft", &["-f", "-"], &format!("{script}\n"))
     }
 
+    /// Lists all `sets` or all `chains`, without their contents.
+    pub fn nft_names(&self, what: &str) -> String {
+        self.exec("nft", &["--terse", "list", what], "")
+    }
+
+    /// How many there are of a `set` or a `chain`.
+    pub fn nft_count(&self, what: &str) -> usize {
+        let listing = self.nft_names(&format!("{what}s"));
+        listing.matches(&format!("\t{what} ")).count()
+    }
+
     /// Writes a file below `/proc/sys/net`, such as `ipv4/ip_forward`.
     pub fn sysctl(&self, name: &str, value: &str) {
         self.run(|| std::fs::write(format!("/proc/sys/net/{name}"), value))
