@@ -32,13 +32,14 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
     // The loop takes no questions while the daemon starts, and a summary must come even if the
     // loop is stuck.
     let asks_loop = !query.summary && lock(&routes.observer.health).last_sync.is_some();
+    let has_catalogue = asks_loop && query.fleet_rows.is_none();
     let (mut lists, mut policies, mut problems) = Default::default();
     if asks_loop {
-        let question = |view: &dyn View| {
+        let question = move |view: &dyn View| {
             let cluster = view.cluster();
             (
                 cluster.lists().clone(),
-                cluster.firewall().summarise_policies(),
+                has_catalogue.then(|| cluster.firewall().summarise_policies()),
                 Vec::from_iter(cluster.node_problem()),
             )
         };
@@ -50,7 +51,6 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
     let runtime = Handle::current();
     http::stream("application/json", move |out| {
         let readings = routes.observer.readings.snapshot();
-        let has_catalogue = asks_loop && query.fleet_rows.is_none();
         let services = Services {
             routes: &routes,
             runtime,
@@ -61,7 +61,7 @@ pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
         };
         let mut report = Report::new(&routes.observer, &readings, services);
         report.problems = problems;
-        if has_catalogue {
+        if let Some(policies) = policies {
             report.lists = routes.observer.lists.get().to_vec();
             report.policies = policies;
         }
