@@ -19,13 +19,12 @@ use super::answer::{Answer, NoDaemon};
 use super::resources::Listing;
 use crate::client::root_cause;
 use crate::config::STATUS_PORT;
-use crate::model::quote;
-use crate::source::api::ClusterArgs;
+use crate::model::{Kind, is_dns_label, quote};
+use crate::source::api::{ClusterArgs, Resource};
 
 /// Our own label, and that of a kube-proxy DaemonSet whose image was swapped.
 const SELECTORS: [&str; 2] = ["app.kubernetes.io/name=kube-sluice", "k8s-app=kube-proxy"];
 const NODES_AT_ONCE: usize = 128;
-const DEFAULT_TIMEOUT_SECONDS: u64 = 15;
 
 /// Where the daemons are, and how long to wait for each.
 #[derive(Debug, Clone, clap::Args)]
@@ -39,18 +38,8 @@ pub struct Search {
     #[arg(long, value_name = "PORT", default_value_t = STATUS_PORT)]
     pub port: u16,
     /// How many seconds to wait for each node
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT_SECONDS, value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = seconds)]
     pub timeout: u64,
-}
-
-impl Default for Search {
-    fn default() -> Self {
-        Self {
-            selector: None,
-            port: STATUS_PORT,
-            timeout: DEFAULT_TIMEOUT_SECONDS,
-        }
-    }
 }
 
 /// The flags of a command that asks this node's daemon, or else all of them.
@@ -152,18 +141,15 @@ impl Daemons {
         namespace: Option<&str>,
         search: &Search,
     ) -> anyhow::Result<Self> {
-        let path = match namespace {
-            Some(namespace) if crate::model::is_dns_label(namespace) => {
-                format!("/api/v1/namespaces/{namespace}/pods")
-            }
-            Some(namespace) => bail!("{namespace:?} is not the name of a namespace"),
-            None => "/api/v1/pods".into(),
-        };
+        if let Some(namespace) = namespace.filter(|it| !is_dns_label(it)) {
+            bail!("{namespace:?} is not the name of a namespace");
+        }
         let selectors = (search.selector.as_deref()).map_or(SELECTORS.into(), |given| vec![given]);
         for selector in &selectors {
             let listing = Listing {
                 labels: selector,
-                ..Listing::of("pods", &path)
+                namespace,
+                ..Listing::of_resource(Resource::PODS)
             };
             let mut pods: Vec<DaemonPod> = listing.fetch(&client).await?;
             // Anyone can put the label on a pod, but the daemon is on its node's own network.
@@ -193,7 +179,7 @@ impl Daemons {
         let listing = Listing {
             labels: "kubernetes.io/os!=windows",
             only_metadata: true,
-            ..Listing::of("nodes", "/api/v1/nodes")
+            ..Listing::of(Kind::Node)
         };
         let nodes: Vec<Node> = listing.fetch(&self.client).await?;
         let served = HashSet::from_iter(self.pods.iter().map(|pod| &pod.spec.node_name));

@@ -20,9 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = super::runtime::new()?;
     let story = demo::run(|| runtime.block_on(status::ask(None)))?;
     args.output.print(&story, |out| tell(out, &story))?;
     Ok(ExitCode::from(u8::from(!story.faults.is_empty())))

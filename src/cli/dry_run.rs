@@ -34,9 +34,7 @@ struct Preview {
 }
 
 pub fn run(config: &Config, format: Format) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = super::runtime::new()?;
     let objects = runtime.block_on(read(config))?;
     let host = runtime.block_on(host::watch())?.borrow().clone();
     let mut cluster = Cluster::new(config.policy.clone(), host.ipv6, jiff::Timestamp::now());

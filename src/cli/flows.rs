@@ -11,7 +11,8 @@ use ipnet::IpNet;
 
 use super::answer::Answer;
 use super::daemons::FleetArgs;
-use super::output::{one_line, unless_closed};
+use super::fleet::concerns::NO_POD;
+use super::output::{one_line, tell, unless_closed};
 use super::status::{Daemon, ServiceArg};
 use crate::model::parse_duration;
 use crate::observe::flows::line::{Line, Query, Verdict};
@@ -83,9 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             );
             let open = async |node: &str| {
                 let pod = daemons.pods.iter().find(|it| it.spec.node_name == node);
-                daemons
-                    .open(pod.context("it has no daemon pod")?, "/flows", query)
-                    .await
+                daemons.open(pod.context(NO_POD)?, "/flows", query).await
             };
             follow_all(&nodes, open, args.duration).await?
         }
@@ -105,7 +104,7 @@ async fn follow_all(
     if let (0, Some(Err(error))) = (followed, answers.first()) {
         bail!("{}", one_line(error));
     }
-    notice(format_args!(
+    tell(format_args!(
         "following flows on {followed} of {} nodes",
         nodes.len()
     ));
@@ -134,7 +133,7 @@ async fn follow(
             Ok(answer) => print_lines(node, answer).await?,
             Err(fault) => fault,
         };
-        notice(format_args!(
+        tell(format_args!(
             "{name} is not followed for now: {}",
             one_line(&fault)
         ));
@@ -144,7 +143,7 @@ async fn follow(
                 break Ok(answer);
             }
         };
-        notice(format_args!("{name} is followed again"));
+        tell(format_args!("{name} is followed again"));
     }
 }
 
@@ -155,7 +154,7 @@ async fn print_lines(node: &str, mut answer: Answer) -> io::Result<anyhow::Error
             Ok(Ok(Line::Flow(flow))) => {
                 writeln!(io::stdout(), "{}", serde_json::to_string(&flow)?)?
             }
-            Ok(Ok(Line::LeftOut(count))) => notice(format_args!(
+            Ok(Ok(Line::LeftOut(count))) => tell(format_args!(
                 "{} left out {count} or more flows in a second; narrow it with --from or --verdict",
                 node.escape_debug()
             )),
@@ -164,9 +163,4 @@ async fn print_lines(node: &str, mut answer: Answer) -> io::Result<anyhow::Error
             Err(_) => return Ok(anyhow::anyhow!("it has been silent for {SILENCE:?}")),
         }
     }
-}
-
-fn notice(text: std::fmt::Arguments) {
-    // There is nowhere left to report that this failed.
-    _ = writeln!(io::stderr(), "{text}");
 }

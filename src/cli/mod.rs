@@ -20,6 +20,7 @@ mod preflight;
 mod repository;
 mod resources;
 mod run;
+mod runtime;
 mod selectors;
 mod status;
 
@@ -29,6 +30,7 @@ use clap::{Parser, Subcommand};
 
 use crate::observe::logging;
 use entries::show::Shown;
+use runtime::block_on;
 
 /// A kube-proxy replacement on nftables. With no command, it serves this node's Services.
 #[derive(Parser)]
@@ -116,11 +118,6 @@ pub fn run() -> ExitCode {
         output::report_fatal(&error);
         ExitCode::from(COULD_NOT_RUN)
     })
-}
-
-fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().build()?.block_on(command)
 }
 
 #[cfg(test)]

@@ -4,13 +4,13 @@
 use anyhow::{bail, ensure};
 use http::StatusCode;
 use kube::Client;
-use kube::core::Request;
 use kube::core::params::{GetParams, ListParams};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::client::fetch;
-use crate::model::{is_dns_label, quote};
+use crate::model::{Kind, is_dns_label, quote};
+use crate::source::api::resource;
 
 pub enum Presence {
     Exists,
@@ -31,7 +31,7 @@ impl Presence {
             "{} is not the name of a namespace",
             quote(name)
         );
-        let path = Request::new("/api/v1/namespaces");
+        let path = resource(Kind::Namespace).path(None);
         let refusal = match fetch(
             client,
             "get",

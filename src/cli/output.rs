@@ -87,9 +87,14 @@ pub fn one_line(error: &anyhow::Error) -> String {
     pieces.join(" ")
 }
 
-pub fn report_fatal(error: &anyhow::Error) {
+/// Writes a line to standard error.
+pub fn tell(line: std::fmt::Arguments) {
     // There is nowhere left to report that this failed.
-    let _ = writeln!(anstream::stderr(), "{BAD}error:{BAD:#} {}", one_line(error));
+    _ = writeln!(anstream::stderr(), "{line}");
+}
+
+pub fn report_fatal(error: &anyhow::Error) {
+    tell(format_args!("{BAD}error:{BAD:#} {}", one_line(error)));
 }
 
 /// Such as `1 error` or `2 errors`.

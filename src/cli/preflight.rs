@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 
 use super::check::migration::{ModeDifference, mode_differences};
 use super::output::{self, counted};
+use super::runtime::block_on;
 use crate::config::{Config, Input};
 use crate::model::Change;
 use crate::source::{api, files};
@@ -40,10 +41,7 @@ fn read(config: &Config) -> anyhow::Result<Vec<Change>> {
         Input::Manifests(path) => return files::snapshot(path, &config.node_name),
         Input::Api(settings) => settings,
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(async {
+    block_on(async {
         let client = api::connect(settings).await?;
         api::snapshot(&client, settings.endpoints_api, &config.node_name).await
     })

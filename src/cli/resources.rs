@@ -4,30 +4,27 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use kube::api::{ApiResource, DynamicObject, ListParams};
-use kube::core::{ListMeta, Request};
+use kube::core::ListMeta;
 use kube::{Api, Client};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::client::fetch;
 use crate::model::Kind;
+use crate::source::api::{Resource, resource};
 
 const API_TIMEOUT: Duration = Duration::from_secs(60);
 const PAGE: u32 = 500;
 pub const NO_CRDS: &str = "the cluster has no SourceRangeLists; install the CRDs in manifests/crds";
 
-/// For one of our own two kinds.
 pub fn api_of(kind: Kind, client: &Client) -> Api<DynamicObject> {
-    let (group, version) = kind.api_version().split_once('/').unwrap_or_default();
+    let resource = resource(kind);
     let resource = ApiResource {
-        group: group.into(),
-        version: version.into(),
+        group: resource.group.into(),
+        version: resource.version.into(),
         api_version: kind.api_version().into(),
         kind: kind.name().into(),
-        plural: match kind {
-            Kind::SourceRangeList => "sourcerangelists".into(),
-            _ => "sourcerangepolicies".into(),
-        },
+        plural: resource.plural.into(),
     };
     Api::all_with(client.clone(), &resource)
 }
@@ -58,19 +55,21 @@ pub async fn answer<T>(
 
 /// Which objects to list.
 pub struct Listing<'a> {
-    /// Such as `/api/v1/nodes`.
-    pub path: &'a str,
-    /// As RBAC spells it.
-    pub resource: &'static str,
+    pub resource: Resource,
+    pub namespace: Option<&'a str>,
     pub labels: &'a str,
     pub only_metadata: bool,
 }
 
-impl<'a> Listing<'a> {
-    pub fn of(resource: &'static str, path: &'a str) -> Self {
+impl Listing<'_> {
+    pub fn of(kind: Kind) -> Self {
+        Self::of_resource(resource(kind))
+    }
+
+    pub fn of_resource(resource: Resource) -> Self {
         Self {
-            path,
             resource,
+            namespace: None,
             labels: "",
             only_metadata: false,
         }
@@ -84,13 +83,14 @@ impl<'a> Listing<'a> {
             items: Option<Vec<T>>,
         }
         let mut parameters = ListParams::default().labels(self.labels).limit(PAGE);
+        let path = self.resource.path(self.namespace);
         let mut items = Vec::new();
         loop {
             let request = match self.only_metadata {
-                true => Request::new(self.path).list_metadata(&parameters),
-                false => Request::new(self.path).list(&parameters),
+                true => path.list_metadata(&parameters),
+                false => path.list(&parameters),
             };
-            let body = fetch(client, "list", self.resource, request).await?;
+            let body = fetch(client, "list", self.resource.plural, request).await?;
             let page: Page<T> = serde_json::from_slice(&body)?;
             items.extend(page.items.unwrap_or_default());
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());

@@ -33,6 +33,12 @@ const COMMON: [&str; 5] = [ALLOW_LISTS, DENY_LISTS, LOAD_BALANCING, SPLIT, WEIGH
 const BORROWED: [&str; 3] = [CILIUM_ALGORITHM, CILIUM_WEIGHT, TRIGGER_TIME];
 const OF_LISTS: [&str; 2] = [REFRESHED_AT, MAX_AGE];
 
+/// The names and numbers in a value of [`PORTS`].
+pub fn port_items(text: &str) -> impl Iterator<Item = &str> {
+    let items = text.split([',', '\n']).map(str::trim);
+    items.filter(|item| !item.is_empty())
+}
+
 /// The same key, if it is one that we read.
 pub fn known(key: &str) -> Option<&'static str> {
     let all = DISTINCTIVE.into_iter().chain(COMMON).chain(BORROWED);

@@ -57,6 +57,11 @@ impl Kind {
         matches!(self, Self::Service | Self::EndpointSlice | Self::Endpoints)
     }
 
+    /// Whether one of our CRDs defines it.
+    pub fn is_custom(self) -> bool {
+        matches!(self, Self::SourceRangeList | Self::SourceRangePolicy)
+    }
+
     pub fn api_version(self) -> &'static str {
         match self {
             Self::Service | Self::Endpoints | Self::Node | Self::PeerNode | Self::Namespace => "v1",

@@ -129,7 +129,7 @@ impl Store {
             mut problems,
         } = parsed;
         // To drop a list or a policy for a faulty edit would lift it from every Service at once.
-        if matches!(kind, Kind::SourceRangeList | Kind::SourceRangePolicy) && object.is_none() {
+        if kind.is_custom() && object.is_none() {
             object = self.object(&id).cloned();
             let message = "this version cannot be used, so the one before it stays in force";
             problems.extend(

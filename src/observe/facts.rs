@@ -1,5 +1,6 @@
 //! What the daemon's parts tell the [`Observer`](super::Observer).
 
+use std::ops::AddAssign;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -60,6 +61,13 @@ pub struct RangeState {
 pub struct Traffic {
     pub packets: u64,
     pub bytes: u64,
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, more: Self) {
+        self.packets = self.packets.saturating_add(more.packets);
+        self.bytes = self.bytes.saturating_add(more.bytes);
+    }
 }
 
 /// The kernel's counters for one guarded Service.

@@ -71,8 +71,7 @@ impl Snapshot {
     /// Adds what the nftables counters cannot see.
     fn completed(&self, service: &ObjectId, mut denials: Denials) -> Denials {
         if let Some(early) = self.early_denials.get(service) {
-            denials.denied.packets += early.packets;
-            denials.denied.bytes += early.bytes;
+            denials.denied += *early;
         }
         if let Some(open) = self.open_audits.get(service) {
             let audited = denials.audited.get_or_insert_default();

@@ -25,6 +25,7 @@ use self::survey::Survey;
 use super::namespace::Presence;
 use super::output::{self, Output};
 use super::repository::{self, Exclusions, Found};
+use super::runtime::block_on;
 use crate::client::Fault;
 use crate::firewall::SourceRangeMode;
 use crate::model::{Kind, Reason, parse_range};
@@ -102,10 +103,7 @@ fn network(text: &str) -> Result<IpNet, &'static str> {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut survey = Survey::new(&args);
     if args.cluster {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        runtime.block_on(read_cluster(&args, &mut survey))?;
+        block_on(read_cluster(&args, &mut survey))?;
     }
     let omissions = repository::read(&args.paths, &args.exclusions, |origin, found| {
         survey.add(Some(origin), found);
@@ -164,12 +162,11 @@ async fn read_cluster(args: &Args, survey: &mut Survey<'_>) -> anyhow::Result<()
         if kind == Kind::Namespace && !survey.relations.holds(Kind::SourceRangePolicy) {
             continue;
         }
-        let is_ours = matches!(kind, Kind::SourceRangeList | Kind::SourceRangePolicy);
         let listed = api::for_each_item(&client, kind, None, |json| {
             if kind == Kind::Node && is_in_a_cloud(json) {
                 survey.relations.may_be_probed = true;
             }
-            if is_ours && namespace.is_none() {
+            if kind.is_custom() && namespace.is_none() {
                 add(survey, kind, json);
             } else if let Ok(parsed) = crate::model::decode(kind, json, "") {
                 survey.relations.add_context(parsed);
@@ -177,7 +174,7 @@ async fn read_cluster(args: &Args, survey: &mut Survey<'_>) -> anyhow::Result<()
         });
         let Err(error) = listed.await else { continue };
         let code = error.downcast_ref::<Fault>().and_then(Fault::code);
-        if !is_ours || code != Some(http::StatusCode::NOT_FOUND) {
+        if !kind.is_custom() || code != Some(http::StatusCode::NOT_FOUND) {
             survey.relations.mark_unread(kind);
             tracing::warn!(
                 "Services are not compared with any {}: {error:#}",

@@ -97,9 +97,7 @@ impl Finding {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = args.flags.load()?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = super::runtime::new()?;
     let host = runtime.block_on(host::watch())?.borrow().clone();
     let api = runtime.block_on(cluster::examine(&config, args.context.clone()));
     let mut cluster = Cluster::new(config.policy.clone(), host.ipv6, jiff::Timestamp::now());

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::daemons::Search;
 use crate::config::STATUS_PORT;
 use crate::firewall::SourceRangeMode;
-use crate::model::{Kind, Object, Parsed, Restriction};
+use crate::model::{Object, Parsed, Restriction};
 
 /// A report can do without a node's answer, so it does not wait long for one.
 const TIMEOUT_SECONDS: u64 = 5;
@@ -40,8 +40,7 @@ impl Proxy {
         if let Some(Object::Service(service)) = &mut parsed.object {
             service.restriction = service.restriction.as_deref().map(as_kube_proxy_reads);
         }
-        let is_ours = matches!(parsed.kind, Kind::SourceRangeList | Kind::SourceRangePolicy);
-        (!is_ours).then_some(parsed)
+        (!parsed.kind.is_custom()).then_some(parsed)
     }
 
     /// Completes a phrase such as "open to everyone".

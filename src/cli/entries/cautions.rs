@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::cli::resources::Listing;
 use crate::client::Fault;
-use crate::model::{Family, parse_entry, quote};
+use crate::model::{Family, Kind, parse_entry, quote};
 
 /// By family. A large provider's network fits, and a slip of one digit does not.
 const SHORTEST_PREFIX: [u8; 2] = [16, 32];
@@ -40,14 +40,12 @@ fn overlap(one: IpNet, other: IpNet) -> bool {
 /// Goes on, with a warning, past what it may not list. The daemon exempts pods and nodes anyway.
 pub async fn refuse_the_cluster(client: &Client, ranges: &[IpNet]) -> anyhow::Result<()> {
     let (nodes, service_cidrs, api_servers) = tokio::join!(
-        Listing::of("nodes", "/api/v1/nodes").fetch(client),
-        Listing::of("servicecidrs", "/apis/networking.k8s.io/v1/servicecidrs").fetch(client),
+        Listing::of(Kind::Node).fetch(client),
+        Listing::of(Kind::ServiceCidr).fetch(client),
         Listing {
+            namespace: Some("default"),
             labels: "kubernetes.io/service-name=kubernetes",
-            ..Listing::of(
-                "endpointslices",
-                "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices",
-            )
+            ..Listing::of(Kind::EndpointSlice)
         }
         .fetch(client),
     );

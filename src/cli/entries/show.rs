@@ -11,6 +11,7 @@ use super::store::{ListSpec, Store};
 use super::uses::Uses;
 use crate::cli::output::{Output, table};
 use crate::cli::resources::Listing;
+use crate::model::Kind;
 use crate::source::api::ClusterArgs;
 
 #[derive(clap::Args)]
@@ -52,9 +53,8 @@ struct Report {
 
 pub async fn run(args: Args, shown: Shown) -> anyhow::Result<ExitCode> {
     let store = Store::open(&args.cluster).await?;
-    let path = "/apis/kube-sluice.dev/v1alpha1/sourcerangelists";
     let (lists, uses) = tokio::join!(
-        Listing::of("sourcerangelists", path).fetch::<List>(&store.client),
+        Listing::of(Kind::SourceRangeList).fetch::<List>(&store.client),
         Uses::read(&store.client),
     );
     let lists = lists?;

@@ -16,10 +16,9 @@ pub struct Uses {
 
 impl Uses {
     pub async fn read(client: &Client) -> anyhow::Result<Self> {
-        let path = "/apis/kube-sluice.dev/v1alpha1/sourcerangepolicies";
         let (policies, services) = tokio::try_join!(
-            Listing::of("sourcerangepolicies", path).fetch::<Box<RawValue>>(client),
-            Listing::of("services", "/api/v1/services").fetch::<Box<RawValue>>(client),
+            Listing::of(Kind::SourceRangePolicy).fetch::<Box<RawValue>>(client),
+            Listing::of(Kind::Service).fetch::<Box<RawValue>>(client),
         )?;
         let mut uses = Self::default();
         for (kind, objects) in [

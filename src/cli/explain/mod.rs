@@ -15,6 +15,7 @@ use self::client::{Client, Whereabouts};
 use self::flags::DaemonFlags;
 use super::enforcement::{DaemonSearch, Enforcement, Proxy};
 use super::output::Output;
+use super::runtime::block_on;
 use super::status::{Daemon, NoDaemon};
 use crate::config::{Config, Input};
 use crate::host::{self, Host};
@@ -84,10 +85,7 @@ fn address(text: &str) -> Result<IpAddr, &'static str> {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.refuse_contradictions()?;
     let config = args.daemon.flags.load()?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let answer = runtime.block_on(args.answer(config))?;
+    let answer = block_on(args.answer(config))?;
     args.output
         .print(&answer, |out| text::write(out, &answer))?;
     Ok(ExitCode::SUCCESS)

@@ -26,6 +26,7 @@ use super::enforcement::{DaemonSearch, Enforcement};
 use super::namespace::Presence;
 use super::output::Output;
 use super::repository::Exclusions;
+use super::runtime::block_on;
 use super::selectors::Selectable;
 use crate::firewall::SourceRangeMode;
 use crate::model::{Family, Kind, Reason, parse_address, quote};
@@ -210,10 +211,7 @@ fn vet_namespace(args: &Args, present: &Present) -> anyhow::Result<Option<String
 
 fn read_present(args: &Args) -> anyhow::Result<Present> {
     if args.paths.is_empty() {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        return runtime.block_on(read_cluster(args));
+        return block_on(read_cluster(args));
     }
     ensure!(
         args.access.kubeconfig.is_none() && args.access.context.is_none(),

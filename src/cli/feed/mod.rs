@@ -28,7 +28,8 @@ use self::objects::ListObject;
 use self::publish::Publisher;
 use self::read::Column;
 use self::stored::Stored;
-use super::output::{self, BAD, WARNING, counted};
+use super::output::{self, BAD, WARNING, counted, tell};
+use super::runtime::block_on;
 use crate::model::{Family, Ranges, is_dns_subdomain};
 use crate::source::api::ClusterArgs;
 use crate::source::files::place;
@@ -150,10 +151,7 @@ fn update_list(args: &Args) -> anyhow::Result<()> {
     }
 
     if args.apply {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        runtime.block_on(async {
+        block_on(async {
             let publisher = Publisher::connect(&args.access, &args.name).await?;
             let old = publisher.read().await?;
             refuse_collapse(args, &old, &list)?;
@@ -272,10 +270,4 @@ fn print(manifests: &str) -> io::Result<()> {
         ));
     }
     output::unless_closed(io::stdout().write_all(manifests.as_bytes()))
-}
-
-/// Standard output is for the manifests alone.
-fn tell(line: std::fmt::Arguments) {
-    // There is nowhere left to report that this failed.
-    let _ = writeln!(anstream::stderr(), "{line}");
 }

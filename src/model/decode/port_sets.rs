@@ -30,8 +30,7 @@ pub fn of_annotation(text: &Text, ports: &[ServicePort], reader: &mut Reader) ->
     if matches!(text, Field::Wrong(_)) {
         reader.tolerate(text, path());
     }
-    let items = text.written().unwrap_or_default().split([',', '\n']);
-    let items = Vec::from_iter(items.map(str::trim).filter(|item| !item.is_empty()));
+    let items = Vec::from_iter(annotation::port_items(text.written().unwrap_or_default()));
     if items.len() > MOST_RANGES {
         let message = format!("names over {MOST_RANGES} ports, so every port is guarded");
         let problem = Problem::new(Reason::InvalidAnnotation, path(), message);

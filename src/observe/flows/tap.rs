@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Sighting;
-use crate::model::{Family, FrontendKey, Protocol};
+use crate::model::{Family, FrontendKey};
 use crate::netlink::log::PacketLog;
 use crate::netlink::nft::Nftables;
 use crate::table::{KeyKind, frontend_key};
@@ -129,15 +129,10 @@ impl Tap {
 
 /// Between them, they meet each packet that the guard would judge once.
 fn hooks() -> [(&'static str, BaseChain<'static>, Vec<Rule>); 3] {
-    const SYN: u8 = 0x02;
-    const ACK: u8 = 0x10;
     const NEW: u32 = 1 << 3;
     const CONFIRMED: u32 = 1 << 3;
     // What the node sends to itself has been met at the output hook.
     let arriving = Rule::new().differs(Field::InputType, &libc::ARPHRD_LOOPBACK.to_ne_bytes());
-    let bare_syn = |rule: Rule| {
-        (rule.protocol(Protocol::Tcp)).masked_is(Field::TcpFlags, &[SYN | ACK], &[SYN])
-    };
     let first = |rule: Rule| {
         rule.has_any_bit(Field::ConnectionState, &NEW.to_ne_bytes())
             .masked_is(Field::ConnectionStatus, &CONFIRMED.to_ne_bytes(), &[0; 4])
@@ -147,12 +142,12 @@ fn hooks() -> [(&'static str, BaseChain<'static>, Vec<Rule>); 3] {
         (
             "syn-prerouting",
             BaseChain::filter(Hook::Prerouting, BEFORE_EARLY_DROP),
-            vec![bare_syn(arriving.clone()).goto(FILTER_CHAIN)],
+            vec![arriving.clone().bare_syn().goto(FILTER_CHAIN)],
         ),
         (
             "other-prerouting",
             BaseChain::filter(Hook::Prerouting, AFTER_CONNTRACK),
-            vec![bare_syn(Rule::new()).accept(), first(arriving)],
+            vec![Rule::new().bare_syn().accept(), first(arriving)],
         ),
         (
             "any-output",

@@ -32,7 +32,7 @@ impl Absence {
 
     /// Returns when it is worth asking for the kind again.
     pub async fn wait(&mut self, client: &Client, query: &Query, fault: &Fault) {
-        if query.is_not_served(fault) && !query.is_custom() {
+        if query.is_not_served(fault) && !query.kind.is_custom() {
             return sleep(UNTIL_UPGRADE).await;
         }
         if query.is_not_served(fault) && !self.must_poll {

@@ -105,7 +105,7 @@ impl Follower {
     async fn run(mut self) {
         // A server refuses everything until our RBAC is applied. That must not be taken for a
         // cluster in which policies cannot be read, or Services would be served without them.
-        if self.query.is_custom() {
+        if self.query.kind.is_custom() {
             _ = self.shared.is_admitted.subscribe().wait_for(|&it| it).await;
         }
         // An earlier run may have seen a newer state than this server's cache holds, and the

@@ -34,8 +34,8 @@ use access::Access;
 pub use access::ClusterArgs;
 use follower::Shared;
 use list::List;
-pub use query::resource;
 use query::{Freshness, Need, Query};
+pub use query::{Resource, resource};
 
 /// How long the Node and the ServiceCIDRs may hold up serving, once the other lists are in.
 const GRACE: Duration = Duration::from_secs(5);

@@ -30,17 +30,33 @@ pub struct Resource {
     pub(super) first_list: &'static str,
 }
 
-pub fn resource(kind: Kind) -> Resource {
-    macro_rules! v1 {
-        ($group:literal, $plural:literal) => {
-            Resource {
-                group: $group,
-                version: "v1",
-                plural: $plural,
-                first_list: concat!("the first list of ", $plural),
-            }
+macro_rules! v1 {
+    ($group:literal, $plural:literal) => {
+        Resource {
+            group: $group,
+            version: "v1",
+            plural: $plural,
+            first_list: concat!("the first list of ", $plural),
+        }
+    };
+}
+
+impl Resource {
+    /// Only commands read these, to find the daemons.
+    pub const PODS: Self = v1!("", "pods");
+
+    /// Of the objects in one namespace, or else of all.
+    pub fn path(self, namespace: Option<&str>) -> Request {
+        let root = match self.group {
+            "" => "/api".to_owned(),
+            group => format!("/apis/{group}"),
         };
+        let scope = namespace.map_or(String::new(), |name| format!("/namespaces/{name}"));
+        Request::new(format!("{root}/{}{scope}/{}", self.version, self.plural))
     }
+}
+
+pub fn resource(kind: Kind) -> Resource {
     match kind {
         Kind::Service => v1!("", "services"),
         Kind::EndpointSlice => v1!("discovery.k8s.io", "endpointslices"),
@@ -127,20 +143,10 @@ impl Query {
     }
 
     pub fn unfiltered(kind: Kind, namespace: Option<&str>) -> Self {
-        let resource = resource(kind);
-        let root = match resource.group {
-            "" => "/api".to_owned(),
-            group => format!("/apis/{group}"),
-        };
-        let scope = match namespace {
-            Some(name) if kind.is_namespaced() => format!("/namespaces/{name}"),
-            _ => String::new(),
-        };
-        let version = resource.version;
-        let plural = resource.plural;
+        let namespace = namespace.filter(|_| kind.is_namespaced());
         Self {
             kind,
-            path: Request::new(format!("{root}/{version}{scope}/{plural}")),
+            path: resource(kind).path(namespace),
             labels: None,
             fields: None,
             is_pinged: false,
@@ -157,15 +163,10 @@ impl Query {
         }
     }
 
-    /// Whether a CRD defines this kind.
-    pub fn is_custom(&self) -> bool {
-        matches!(self.kind, Kind::SourceRangeList | Kind::SourceRangePolicy)
-    }
-
     /// Whether `fault` says that this server lacks the kind, as a sound cluster may. Ours need
     /// their CRDs, and ServiceCIDRs reached `v1` in Kubernetes 1.33.
     pub fn is_not_served(&self, fault: &Fault) -> bool {
-        (self.is_custom() || self.kind == Kind::ServiceCidr)
+        (self.kind.is_custom() || self.kind == Kind::ServiceCidr)
             && fault.code() == Some(StatusCode::NOT_FOUND)
     }
 

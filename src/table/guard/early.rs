@@ -5,7 +5,6 @@
 //! bridge sees frames only after `br_netfilter` has translated them.
 
 use super::rules::screen_chain;
-use crate::model::Protocol;
 use crate::table::base::{KeyKind, Layout};
 use crate::wire::nft::numbers::DATA_VALUE;
 use crate::wire::nft::{BaseChain, Batch, Field, Hook, Rule, RuleDump, Table, TableDump};
@@ -94,14 +93,8 @@ fn link_of(rule: &RuleDump) -> Option<u32> {
 
 impl Layout<'_> {
     pub fn early_drop(&mut self) {
-        const SYN: u8 = 0x02;
-        const ACK: u8 = 0x10;
         self.chain(EARLY_SYN, self.on_dialling(screen_chain));
-        let bare_syn =
-            Rule::new()
-                .protocol(Protocol::Tcp)
-                .masked_is(Field::TcpFlags, &[SYN | ACK], &[SYN]);
-        let mut early = vec![bare_syn.goto(EARLY_SYN)];
+        let mut early = vec![Rule::new().bare_syn().goto(EARLY_SYN)];
         if self.options.stateless_ingress {
             early.extend(self.options.families().map(|family| {
                 let [addressed, _] = KeyKind::both(family);

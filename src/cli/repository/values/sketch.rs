@@ -201,11 +201,7 @@ impl Sketch {
             self.certainty != Certainty::Fragment && numbers().any(|it| it.0.to_string() == item)
         };
         let written = annotations.get(annotation::PORTS).and_then(Tree::text);
-        let mut items = written
-            .unwrap_or_default()
-            .split([',', '\n'])
-            .map(str::trim);
-        if !items.all(|item| item.is_empty() || is_known(item)) {
+        if !annotation::port_items(written.unwrap_or_default()).all(is_known) {
             annotations.remove(annotation::PORTS);
             self.restricts_unknown_ports = true;
             let phrase = "it restricts only some ports, and the values do not tell which";

@@ -149,8 +149,6 @@ impl Merger {
 
 fn add_traffic(total: &mut Option<Traffic>, more: Option<Traffic>) {
     if let Some(more) = more {
-        let total = total.get_or_insert_default();
-        total.packets = total.packets.saturating_add(more.packets);
-        total.bytes = total.bytes.saturating_add(more.bytes);
+        *total.get_or_insert_default() += more;
     }
 }

@@ -114,6 +114,14 @@ impl Rule {
         self.is(Field::Protocol, &[protocol.number()])
     }
 
+    /// The packet that opens a TCP connection, and not the answer to it.
+    pub fn bare_syn(self) -> Self {
+        const SYN: u8 = 0x02;
+        const ACK: u8 = 0x10;
+        self.protocol(Protocol::Tcp)
+            .masked_is(Field::TcpFlags, &[SYN | ACK], &[SYN])
+    }
+
     /// `field` is one of the two route types.
     pub fn routes_locally(self, field: Field) -> Self {
         self.is(field, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
