@@ -35,7 +35,7 @@ fn at(address: &str, port: u16) -> SocketAddr {
 }
 
 /// The pod's own address and port, which belong to no Service.
-fn direct(pod: &Pod, family: Family) -> SocketAddr {
+pub fn direct(pod: &Pod, family: Family) -> SocketAddr {
     SocketAddr::new(pod.ip(family), lab::POD_PORT)
 }
 

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use super::expiry::assert_ends_at;
 use super::*;
+use crate::field::direct;
 use crate::neighbours::programs::Programs;
 use crate::reporting::run;
 use crate::rig::process::Process;
@@ -92,6 +93,12 @@ fn a_ban_guards_every_door_of_a_cluster_that_has_only_the_crds() {
         attacker.ask().pod().is_none()
     });
     assert_eq!(bystander.ask().pod(), Some("a"));
+    // A pod's own address is no door of a Service, as the README warns.
+    for family in Family::BOTH {
+        let banned = site.lab.client(family.documentation_ip(ATTACKER));
+        let outcome = banned.tcp(direct(site.lab.pod("a"), family)).once();
+        assert_eq!(outcome.pod(), Some("a"));
+    }
     let printed = site.sluice("bans", 0);
     assert!(
         printed.contains("192.0.2.66/32") && printed.contains("guessing"),
