@@ -135,7 +135,6 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: The restriction on {{ $labels.namespace }}/{{ $labels.service }} does not hold as written ({{ $labels.reason }}).
-    # It must outlast the window, so that one short gap in a rollout stays quiet.
     # Only a list that has the annotation kube-sluice/max-age can be stale. `feed --apply` sets it.
     - alert: KubeSluiceFeedStale
       expr: |
@@ -145,6 +144,7 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: The list {{ $labels.list }} has not been refreshed for longer than it may go.
+    # It must outlast the window, so that one short gap in a rollout stays quiet.
     - alert: KubeSluiceNoBackend
       expr: sum by (namespace, service) (rate(sluice_service_connections_total{job="kube-sluice",outcome="no_backend"}[5m])) > 0
       for: 10m
