@@ -56,6 +56,19 @@ impl Stage {
         )
     }
 
+    fn start(&self, flags: &[&str]) -> Daemon {
+        let node = self.lab.node();
+        let daemon = self.launch().args(flags.iter().copied()).start();
+        if self.proxy == Proxy::KubeProxy {
+            // Now and then it starts without its Node's zone, and only a change makes it look again.
+            let mut moved = node.object();
+            moved["metadata"]["labels"]["topology.kubernetes.io/zone"] = "elsewhere".into();
+            self.api.apply_all([moved, node.object()]);
+        }
+        self.settle();
+        daemon
+    }
+
     /// What kube-sluice does, or what kube-proxy does.
     fn pick<T>(&self, sluice: T, kube_proxy: T) -> T {
         match self.proxy {
@@ -142,14 +155,7 @@ fn each_way(check: impl Fn(Family, Protocol) + Sync) {
 
 fn run_all_scenarios(proxy: Proxy) {
     let stage = Stage::new(proxy);
-    let daemon = stage.launch().start();
-    if proxy == Proxy::KubeProxy {
-        // Now and then it starts without its Node's zone, and only a change makes it look again.
-        let node = stage.lab.node().object();
-        let mut moved = node.clone();
-        moved["metadata"]["labels"]["topology.kubernetes.io/zone"] = "elsewhere".into();
-        stage.api.apply_all([moved, node]);
-    }
+    let daemon = stage.start(&[]);
     let groups = [
         frontends::SCENARIOS,
         endpoints::SCENARIOS,

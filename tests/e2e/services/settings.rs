@@ -18,15 +18,9 @@ scenarios![
     the_node_name_is_lowercased_and_its_zone_followed,
 ];
 
-fn start(stage: &Stage, flags: &[&str]) -> Daemon {
-    let daemon = stage.launch().args(flags.iter().copied()).start();
-    stage.settle();
-    daemon
-}
-
 fn masquerade_all_includes_pods(stage: &Stage) {
     let (lab, web) = (&stage.lab, stage.service());
-    let _daemon = start(stage, &["--masquerade-all"]);
+    let _daemon = stage.start(&["--masquerade-all"]);
     stage.serve(&web, &["c"]);
     for family in Family::BOTH {
         let answer = lab.pod("a").client().tcp(web.cluster_ip(family)).answer();
@@ -134,7 +128,7 @@ fn node_port_addresses_choose_where_node_ports_answer(stage: &Stage) {
         ("fd00:31::/64", [true, true, false, true]),
         ("0.0.0.0/0,::/0", [true; 4]),
     ] {
-        let _daemon = start(stage, &[&format!("--nodeport-addresses={value}")]);
+        let _daemon = stage.start(&[&format!("--nodeport-addresses={value}")]);
         let served = addresses.map(|address| serves(lab.outsider(), address, &web));
         assert_eq!(served, expected, "{value}");
         for loopback in ["127.0.0.1", "::1"] {
@@ -150,7 +144,7 @@ fn node_port_addresses_choose_where_node_ports_answer(stage: &Stage) {
 fn bind_address_overrides_the_nodes_address(stage: &Stage) {
     let (lab, web) = (&stage.lab, stage.service().with_node_ports());
     let [second, _] = secondary_addresses(stage);
-    let _daemon = start(stage, &[&format!("--bind-address={second}")]);
+    let _daemon = stage.start(&[&format!("--bind-address={second}")]);
     stage.serve(&web, &["a"]);
     let addresses = [second, lab.node().ip(V4), lab.node().ip(V6)];
     let served = addresses.map(|address| serves(lab.outsider(), address, &web));
@@ -159,7 +153,7 @@ fn bind_address_overrides_the_nodes_address(stage: &Stage) {
 
 fn the_node_name_is_lowercased_and_its_zone_followed(stage: &Stage) {
     let (lab, web) = (&stage.lab, stage.service());
-    let _daemon = start(stage, &["--hostname-override=NODE-1"]);
+    let _daemon = stage.start(&["--hostname-override=NODE-1"]);
     let hinted = |(pod, zone)| {
         stage
             .endpoint(pod)
