@@ -6,27 +6,7 @@
 #ifndef MAPS_H
 #define MAPS_H
 
-#include <linux/bpf.h>
-#include <linux/if_ether.h>
-
-#include <bpf/bpf_helpers.h>
-
-enum { FAMILY_V4, FAMILY_V6 };
-
-// In network order. An IPv4 address is followed by zeros.
-union address {
-  __u32 words[4];
-  __u64 halves[2];
-};
-
-// A NodePort has an address of zeros.
-struct frontend {
-  union address address;
-  __be16 port;
-  __u8 protocol;
-  __u8 family;
-  __u32 padding;
-};
+#include "frontend.h"
 
 // A guard is a list of refusals, and a refusal is a run of conditions that must
 // all hold. A condition asks whether the source is inside or outside one set.
@@ -123,15 +103,6 @@ struct state {
 };
 
 static volatile struct state state;
-
-#define MAP(name, map_type, key_type, value_type, entries, flags)              \
-  struct {                                                                     \
-    __uint(type, map_type);                                                    \
-    __uint(key_size, sizeof(key_type));                                        \
-    __uint(value_size, sizeof(value_type));                                    \
-    __uint(max_entries, entries);                                              \
-    __uint(map_flags, flags);                                                  \
-  } name SEC(".maps")
 
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, struct guard, 131072,
     BPF_F_NO_PREALLOC);

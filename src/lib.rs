@@ -10,6 +10,7 @@ mod daemon;
 mod dataplane;
 mod demo;
 mod firewall;
+mod flood;
 mod host;
 #[doc(hidden)]
 pub mod internals;

@@ -22,12 +22,14 @@ spec:
         - {name: Deny, type: string, jsonPath: .spec.deny}
         - {name: Allow, type: string, jsonPath: .spec.allow}
         - {name: Default allow, type: string, jsonPath: .spec.defaultAllow}
+        - {name: Rate limit, type: integer, jsonPath: .spec.sourceRateLimit, priority: 1}
+        - {name: Connection limit, type: integer, jsonPath: .spec.sourceConnectionLimit, priority: 1}
         - {name: Scope, type: string, jsonPath: .spec.scope}
         - {name: Action, type: string, jsonPath: .spec.action}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: Applies SourceRangeLists to the Services that it selects. No annotation of a Service lifts it.
+          description: Applies SourceRangeLists and limits to the Services that it selects. No annotation of a Service lifts it.
           type: object
           required: [spec]
           properties:
@@ -134,6 +136,16 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                sourceRateLimit:
+                  description: New connections a second from one source to one Service, on each node, with a burst of twice that.
+                  type: integer
+                  minimum: 1
+                  maximum: 100000
+                sourceConnectionLimit:
+                  description: Open connections from one source to one Service, on each node.
+                  type: integer
+                  minimum: 1
+                  maximum: 100000
                 ports:
                   description: The ports of a Service that it guards, with their NodePorts. Absent means all.
                   type: array

@@ -1,4 +1,4 @@
-//! `kube-sluice demo`: source ranges at work, with no cluster.
+//! `kube-sluice demo`: source ranges and SYN cookies at work, with no cluster.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use super::output::{BAD, GOOD, Output, STRONG, WARNING};
 use super::status;
 use crate::demo::objects::{FEED, OFFICE, POLICY};
-use crate::demo::{self, Scene, Story, Visit};
+use crate::demo::{self, Flood, Scene, Story, Visit};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -61,6 +61,8 @@ fn tell(out: &mut dyn Write, story: &Story) -> io::Result<()> {
         write_outcome(out, visit, &why)?;
     }
 
+    describe_flood(out, story.flood.as_ref())?;
+
     if story.faults.is_empty() {
         return writeln!(
             out,
@@ -90,6 +92,22 @@ fn describe(out: &mut dyn Write, scene: &Scene) -> io::Result<()> {
         write_outcome(out, visit, &why)?;
     }
     Ok(())
+}
+
+fn describe_flood(out: &mut dyn Write, flood: Option<&Flood>) -> io::Result<()> {
+    let Some(flood) = flood else {
+        return writeln!(
+            out,
+            "\nThis kernel cannot answer with SYN cookies, so no flood is shown."
+        );
+    };
+    writeln!(
+        out,
+        "\n{STRONG}Opened to all, and flooded with forged SYNs{STRONG:#}: the node turns to SYN cookies\n  \
+         {} more SYNs leave {} conntrack entries\n  \
+         {} of {} honest connections among them are answered",
+        flood.forged_syns, flood.entries_left, flood.answered, flood.honest_clients
+    )
 }
 
 fn write_outcome(out: &mut dyn Write, visit: &Visit, why: &str) -> io::Result<()> {

@@ -80,11 +80,12 @@ impl Flags {
             iptables_behaviour: mode != Mode::Nftables,
             has_api_server: self.manifests.is_none(),
             default_pick: mode.default_pick(document),
-            kernel_lacks_hashing: false,
             ignores_external_ips: document.value(fields::FEATURE_GATES)[EXTERNAL_IPS_GATE] == false,
             service_metrics: self.service_metrics(),
             cluster_cidrs,
             node_cidrs: networks::node_cidrs(document, &self.node_cidrs),
+            // What the kernel can do is found out later.
+            ..Settings::default()
         };
         mode.warn_of_losses(document);
         let sync_period = mode.counterpart(fields::IPTABLES_SYNC_PERIOD);

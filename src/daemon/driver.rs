@@ -12,16 +12,18 @@ use super::followers::Followers;
 use crate::config::Config;
 use crate::dataplane::bpf::ConntrackModule;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
+use crate::dataplane::flood::Surveyor;
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
 use crate::firewall::SourceRangeMode;
+use crate::flood::{CookieCounts, Survey};
 use crate::host::{Host, IngressInterfaces, KernelRelease};
 use crate::model::ObjectId;
 use crate::netlink::nft::ForeignCommit;
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, View};
-use crate::plan::{Cluster, HostView, LoopbackRouting, NodeView, Plan, Settings};
+use crate::plan::{Cluster, HostView, LoopbackRouting, NodeView, Plan};
 use crate::reconcile::{Command, PinPurpose, Reconciler};
-use crate::table::{Feature, MissingFeatures, Options, TABLES};
+use crate::table::{MissingFeatures, Options, TABLES};
 use crate::takeover::Takeover;
 use crate::wire::nft::{Batch, SetDump, Table};
 
@@ -34,6 +36,9 @@ pub enum Outcome {
     LoopbackRouting(LoopbackRouting),
     /// Some counted sources are to be deleted, and their reader waits to hear whether they were.
     SurplusSources(Table, Batch, oneshot::Sender<bool>),
+    Survey(Survey),
+    /// As nftables has counted them.
+    CookieCounts(Vec<(ObjectId, CookieCounts)>),
 }
 
 /// What this kernel offers, beyond what every kernel must.
@@ -53,6 +58,7 @@ pub struct Driver {
     early: EarlyDrop,
     hooks: IngressHooks,
     counters: Counters,
+    surveyor: Surveyor,
     pub followers: Followers,
     outcomes: mpsc::Sender<Outcome>,
 }
@@ -102,10 +108,12 @@ impl Driver {
             _ = sender.blocking_send(Outcome::SurplusSources(table, batch, reply));
             was_deleted.blocking_recv().unwrap_or(false)
         });
-        let settings = Settings {
-            kernel_lacks_hashing: missing.contains(Feature::Hash),
-            ..config.policy.clone()
-        };
+        let sender = outcomes.clone();
+        let report_cookies =
+            Box::new(move |counts| _ = sender.blocking_send(Outcome::CookieCounts(counts)));
+        let sender = outcomes.clone();
+        let report_survey = move |survey| _ = sender.blocking_send(Outcome::Survey(survey));
+        let settings = dataplane::on_this_kernel(config.policy.clone(), missing);
         let driver = Self {
             reconciler: Reconciler::new(
                 options,
@@ -119,8 +127,10 @@ impl Driver {
             kernel,
             early,
             hooks: IngressHooks::default(),
-            counters: Counters::start(observer.clone(), delete_sources)
+            counters: Counters::start(observer.clone(), delete_sources, report_cookies)
                 .context("cannot start reading counters")?,
+            surveyor: Surveyor::start(observer.clone(), report_survey)
+                .context("cannot start watching for floods")?,
             followers: Followers::start(options, takeover, observer, events)?,
             outcomes,
         };
@@ -147,6 +157,11 @@ impl Driver {
             Outcome::SurplusSources(table, batch, reply) => {
                 let is_in_use = self.reconciler.table() == Some(table);
                 _ = reply.send(is_in_use && self.kernel.commit(batch).is_ok());
+            }
+            Outcome::Survey(survey) => self.reconciler.handle_survey(survey, Instant::now()),
+            Outcome::CookieCounts(mut counts) => {
+                self.followers.add_cookies_of_bpf(&mut counts);
+                (self.reconciler).handle_cookie_counts(&counts, Instant::now());
             }
             Outcome::ForeignCommit(None) => {
                 tracing::info!(
@@ -211,6 +226,7 @@ impl Driver {
             self.followers
                 .handle_fact(fact, &self.reconciler, &self.host, &self.counters);
         }
+        (self.followers.cookies).settle(self.reconciler.cluster(), || self.early.bpf_links());
         self.followers.round_ends(self.early.is_loading());
         Ok(())
     }
@@ -279,6 +295,7 @@ impl Driver {
                 self.early.set_list(&name, state.addresses().cloned());
                 self.followers.cleaner.expect_list(name, state);
             }
+            Command::SetVigilance(vigilance) => self.surveyor.set_vigilance(vigilance),
             Command::SetNode(node) => {
                 self.early.set_node(&node);
                 self.followers.cleaner.expect_node(node.clone());

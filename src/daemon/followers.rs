@@ -1,16 +1,18 @@
 //! Passes the reconciler's facts on to the parts that follow the kernel's state: the reports, the
-//! cleaner of conntrack entries, and the takeover from kube-proxy.
+//! cleaners of conntrack entries, the cookies in BPF, and the takeover from kube-proxy.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::dataplane::Counters;
 use crate::dataplane::conntrack::Cleaner;
+use crate::dataplane::flood::{BpfCookies, HandshakeSweeper};
+use crate::flood::CookieCounts;
 use crate::host::{self, Host};
-use crate::model::{Family, PerFamily};
+use crate::model::{Family, ObjectId, PerFamily};
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, PolicyState, Reporter, TablesState, Totals};
-use crate::plan::{Cluster, Frontend, NodeView};
+use crate::plan::{Cluster, Frontend, NodeView, Plan};
 use crate::reconcile::{Fact, Reconciler, RepairCause, Transition};
 use crate::table::{FORMAT, Options};
 use crate::takeover::Takeover;
@@ -26,6 +28,8 @@ pub struct Followers {
     observer: Arc<Observer>,
     reporter: Reporter,
     pub cleaner: Cleaner,
+    pub cookies: BpfCookies,
+    handshakes: HandshakeSweeper,
     takeover: Takeover,
     /// As the kernel has acknowledged them.
     node: Option<Arc<NodeView>>,
@@ -52,6 +56,8 @@ impl Followers {
         Ok(Self {
             reporter: Reporter::new(observer.clone(), events),
             cleaner: Cleaner::start(observer.clone())?,
+            cookies: BpfCookies::default(),
+            handshakes: HandshakeSweeper::start()?,
             takeover,
             observer,
             node: None,
@@ -100,6 +106,14 @@ impl Followers {
                 .round_ended(full, began.elapsed(), caught_up, skipped);
             self.is_serving |= caught_up;
         }
+    }
+
+    pub fn add_cookies_of_bpf(&self, counts: &mut [(ObjectId, CookieCounts)]) {
+        let of_bpf = self.cookies.sent();
+        for (service, counts) in counts {
+            counts.sent += of_bpf.get(service).unwrap_or(&0);
+        }
+        self.observer.set_cookies_of_bpf(of_bpf);
     }
 
     pub fn offload_repaired(&self) {
@@ -155,6 +169,7 @@ impl Followers {
             Fact::LeftoversRemoved(frontends) => self.cleaner.frontends_removed(frontends),
             Fact::NodeAcknowledged(node) => {
                 self.cleaner.node_changed(node.clone());
+                self.cookies.set_node(node.clone());
                 self.observer
                     .set_node_port_destinations(node.node_port_addresses.clone());
                 self.node = Some(node);
@@ -197,17 +212,28 @@ impl Followers {
     }
 
     fn acknowledged(&mut self, transition: &Transition, cluster: &Cluster) {
-        let (service, (old, new)) = (&transition.service, transition.frontends());
+        let service = &transition.service;
         self.reporter.service(cluster, service, &transition.new);
-        let guarded = |frontends: &[Frontend]| {
-            Vec::from_iter(
-                frontends
-                    .iter()
-                    .filter(|it| it.guard.is_some())
-                    .map(|it| it.key),
-            )
+        self.cookies.set_plan(service, &transition.new);
+        let answers_flood = |plan: &Plan| plan.flood.as_ref().is_some_and(|it| it.syn_cookies);
+        if let Some(node) = &self.node
+            && answers_flood(&transition.new)
+            && !answers_flood(&transition.old)
+        {
+            let frontends = transition
+                .new
+                .frontends
+                .iter()
+                .filter(|it| it.cookies.is_some());
+            let frontends = frontends.map(|it| it.key).collect();
+            (self.handshakes).cookies_began(frontends, node.node_port_addresses.clone());
+        }
+        let logged = |plan: &Plan| {
+            let is_logged =
+                |it: &&Frontend| it.guard.is_some() || it.limiter.is_some() || plan.flood.is_some();
+            Vec::from_iter(plan.frontends.iter().filter(is_logged).map(|it| it.key))
         };
-        let (old, new) = (guarded(old), guarded(new));
+        let (old, new) = (logged(&transition.old), logged(&transition.new));
         if old != new {
             let (lost, won) = (
                 old.into_iter().map(|it| (it, None)),

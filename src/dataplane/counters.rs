@@ -8,10 +8,11 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 
 use super::sources::{Accounts, Commit, SourceReader};
+use crate::flood::CookieCounts;
 use crate::model::ObjectId;
 use crate::netlink::nft::Nftables;
 use crate::observe::census::{Fate, SourceCount};
-use crate::observe::{Denials, Observer, ServiceCounts, Traffic};
+use crate::observe::{Denials, FloodCounts, LimitCounts, Observer, ServiceCounts, Traffic};
 use crate::table::{Counter, Counts, SourceSet, read_counter};
 use crate::wire::nft::Table;
 
@@ -24,6 +25,9 @@ struct Shared {
     latest: Counts,
 }
 
+/// Takes the counts of each Service that has cookies, if any has.
+pub type CookieReport = Box<dyn Fn(Vec<(ObjectId, CookieCounts)>) + Send>;
+
 pub struct Counters {
     shared: Arc<Mutex<Shared>>,
     thread: std::thread::Thread,
@@ -34,7 +38,11 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
 }
 
 impl Counters {
-    pub fn start(observer: Arc<Observer>, commit: Commit) -> io::Result<Self> {
+    pub fn start(
+        observer: Arc<Observer>,
+        commit: Commit,
+        report_cookies: CookieReport,
+    ) -> io::Result<Self> {
         let shared = Arc::<Mutex<Shared>>::default();
         let reader = Reader {
             nft: Nftables::open()?,
@@ -43,6 +51,7 @@ impl Counters {
             forwarded: HashMap::default(),
             sources: SourceSet::all().map(SourceReader::new).collect(),
             commit,
+            report_cookies,
             last_reading: None,
         };
         let thread = std::thread::Builder::new()
@@ -77,6 +86,7 @@ struct Reader {
     forwarded: HashMap<ObjectId, u64>,
     sources: Vec<SourceReader>,
     commit: Commit,
+    report_cookies: CookieReport,
     last_reading: Option<(Timestamp, Totals)>,
 }
 
@@ -112,6 +122,7 @@ impl Reader {
         }
         let sources = self.read_sources(table, &accounts, (now, totals));
         self.publish(&counts, sources);
+        self.publish_floods(&counts);
         lock(&self.shared).latest = counts;
         Ok(())
     }
@@ -141,6 +152,34 @@ impl Reader {
             }
         }
         sources
+    }
+
+    fn publish_floods(&self, counts: &Counts) {
+        let (mut floods, mut cookies) = (Vec::new(), Vec::new());
+        for (service, counts) in counts {
+            let packets = |counter: Counter| counts[counter as usize].map(|(packets, _)| packets);
+            let flood = FloodCounts {
+                limited: packets(Counter::RateLimited).map(|rate| LimitCounts {
+                    rate,
+                    connections: packets(Counter::ConnectionLimited).unwrap_or(0),
+                    audited: packets(Counter::LimitAudited).unwrap_or(0),
+                }),
+                turned_away: packets(Counter::TurnedAway),
+                cookies_sent: packets(Counter::CookiesSent),
+                cookies_sent_by_bpf: None,
+                cookies_accepted: packets(Counter::CookiesAccepted),
+            };
+            if let Some((sent, accepted)) = flood.cookies_sent.zip(flood.cookies_accepted) {
+                cookies.push((service.clone(), CookieCounts { sent, accepted }));
+            }
+            if !flood.is_empty() {
+                floods.push((service.clone(), flood));
+            }
+        }
+        self.observer.set_flood_counts(floods);
+        if !cookies.is_empty() {
+            (self.report_cookies)(cookies);
+        }
     }
 
     fn publish(&mut self, counts: &Counts, sources: Vec<(Fate, Vec<SourceCount>)>) {

@@ -2,7 +2,10 @@
 
 use anyhow::anyhow;
 
+use crate::host;
+use crate::model::LimitKind;
 use crate::netlink::nft::{CommitError, Nftables};
+use crate::plan::Settings;
 use crate::table::{self, Feature, MissingFeatures, Options, TABLE};
 use crate::wire::nft::{Batch, Table};
 
@@ -27,6 +30,35 @@ pub fn probe(ipv6: bool) -> anyhow::Result<MissingFeatures> {
     };
     nft.check(table::feature_probe(options)).map_err(refused)?;
     Ok(missing)
+}
+
+/// Adds to the settings what plans must know of the kernel.
+pub fn on_this_kernel(settings: Settings, missing: MissingFeatures) -> Settings {
+    let needs = [
+        (LimitKind::Rate, Feature::Limit),
+        (LimitKind::Connections, Feature::ConnectionCount),
+    ];
+    let unmet = needs.into_iter().filter(|(_, it)| missing.contains(*it));
+    Settings {
+        kernel_lacks_hashing: missing.contains(Feature::Hash),
+        unenforceable_limits: unmet.map(|(kind, it)| (kind, it.name())).collect(),
+        why_no_cookies: why_no_cookies(missing),
+        window_scale: host::default_window_scale(),
+        ..settings
+    }
+}
+
+pub fn why_no_cookies(missing: MissingFeatures) -> Option<&'static str> {
+    if missing.contains(Feature::SynProxy) {
+        Some("its kernel lacks NFT_SYNPROXY")
+    } else if missing.contains(Feature::Hash) {
+        Some("its kernel lacks NFT_HASH")
+    } else if host::sysctl("net.netfilter.nf_conntrack_tcp_loose").is_ok_and(|it| it == 0) {
+        // The ACK that returns a cookie is then invalid, and would skip the guard and DNAT.
+        Some("net.netfilter.nf_conntrack_tcp_loose is 0")
+    } else {
+        None
+    }
 }
 
 /// Whether a table can have an owner and still outlive it, as from Linux 6.9 on.

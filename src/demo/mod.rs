@@ -1,5 +1,6 @@
 //! The demo: a small cluster in namespaces of its own.
 
+mod flood;
 mod network;
 pub mod objects;
 mod proxy;
@@ -13,9 +14,11 @@ use anyhow::{Context, bail};
 use ipnet::IpNet;
 use serde::Serialize;
 
+use crate::dataplane;
 use crate::model::{Problem, Reason};
 use crate::observe::report::Report;
 use crate::observe::status::ServiceStatus;
+pub use flood::Flood;
 use network::Peer;
 use proxy::Proxy;
 
@@ -49,6 +52,8 @@ pub struct Story {
     pub after: Scene,
     /// Once the Service allows a list that holds the first client, and a policy denies the second.
     pub under_policy: Vec<Visit>,
+    /// Once the Service is open to all. `None` if the kernel cannot answer with SYN cookies.
+    pub flood: Option<Flood>,
     /// Each outcome that was not as it should be.
     pub faults: Vec<String>,
 }
@@ -114,6 +119,14 @@ pub fn run(status: impl Fn() -> anyhow::Result<Report>) -> anyhow::Result<Story>
     })?;
     let under_policy = Visit::by_each(&clients, 0, &[objects::OFFICE.1.parse()?])?;
 
+    proxy::save(&objects::with_ranges(&[]))?;
+    wait_for("the Service to open", || clients[1].dial(FRONTEND, POLL))?;
+    let has_cookies = || Ok(status()?.services.iter().any(|it| it.status.syn_cookies));
+    let flood = match dataplane::why_no_cookies(dataplane::probe(false)?) {
+        None => Some(Flood::play(&clients[0], has_cookies)?),
+        Some(_) => None,
+    };
+
     let scenes = [(&before.visits, 0), (&after.visits, 1), (&under_policy, 0)];
     let mut faults = scenes
         .map(|(visits, admitted)| faults(visits, admitted))
@@ -122,12 +135,14 @@ pub fn run(status: impl Fn() -> anyhow::Result<Report>) -> anyhow::Result<Story>
     if !before.problems.iter().any(invalid) {
         faults.push("the invalid range was not reported".into());
     }
+    faults.extend(flood.as_ref().and_then(Flood::fault));
     Ok(Story {
         frontend: FRONTEND,
         before,
         edit_seconds,
         after,
         under_policy,
+        flood,
         faults,
     })
 }

@@ -17,6 +17,7 @@ use nix::net::if_::if_nametoindex;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{getegid, geteuid};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use socket2::{Domain, Socket, Type};
 
 /// A private tmpfs, once [`become_node`] has returned.
 pub const SCRATCH: &str = "/dev/shm";
@@ -86,7 +87,11 @@ impl Peer {
 
     /// Answers every connection with `name`, until the process ends.
     pub fn serve(&self, port: u16, name: &'static str) -> anyhow::Result<()> {
-        let listener = self.run(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
+        let listener = self.run(|| {
+            // Or the flood would be noted in the machine's log. A kernel may lack the setting.
+            _ = fs::write("/proc/sys/net/ipv4/tcp_syncookies", "2");
+            Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?)
+        })?;
         thread::spawn(move || {
             for mut connection in listener.incoming().flatten() {
                 // The client reports an answer that does not come.
@@ -109,6 +114,12 @@ impl Peer {
             Ok(Some(name))
         })
         .with_context(|| format!("a connection to {target} failed"))
+    }
+
+    /// It sends whole IP packets, with any source.
+    pub fn raw_socket(&self) -> anyhow::Result<Socket> {
+        let protocol = Some(libc::IPPROTO_RAW.into());
+        self.run(|| Ok(Socket::new(Domain::IPV4, Type::RAW, protocol)?))
     }
 
     fn run<T: Send>(&self, work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {

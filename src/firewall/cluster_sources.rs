@@ -78,6 +78,19 @@ impl ClusterSources {
         self.standing_of_stranger(family, self.pods.contains(client.address), client.arrival)
     }
 
+    /// Whether the defences against floods apply. A flood forges its sources, so an address counts
+    /// only on a link that pods use too.
+    pub fn may_be_flooding(&self, client: Client) -> bool {
+        let has_pod_address = self.pods.contains(client.address);
+        match client.arrival {
+            Arrival::Link(link) => (self.uplinks.iter())
+                .any(|uplink| uplink.name == link && !(uplink.carries_pods && has_pod_address)),
+            Arrival::Outside => true,
+            Arrival::ByAddress => !has_pod_address,
+            Arrival::Innermost => false,
+        }
+    }
+
     /// Divides addresses by their standing, if they all arrive alike.
     pub fn divide(&self, addresses: &AddressSet, arrival: Arrival) -> [(Standing, AddressSet); 3] {
         let family = addresses.family();

@@ -162,7 +162,11 @@ fn apply<'g>(test: &'g Test, source: IpAddr, lists: &Lists) -> Finding<'g> {
 }
 
 /// The first of the lists that holds the source.
-fn holder<'g>(uses: &'g [ListUse], source: IpAddr, lists: &Lists) -> Option<&'g ListName> {
+pub(super) fn holder<'g>(
+    uses: &'g [ListUse],
+    source: IpAddr,
+    lists: &Lists,
+) -> Option<&'g ListName> {
     let mut in_force = uses.iter().filter(|it| it.is_in_force).map(|it| &it.name);
     in_force.find(|name| lists.addresses(name).is_some_and(|it| it.contains(source)))
 }

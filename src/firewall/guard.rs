@@ -29,6 +29,15 @@ pub enum Origin {
     KeptPolicy,
 }
 
+impl Origin {
+    pub fn policy(&self) -> Option<&CompactString> {
+        match self {
+            Self::Policy(name) => Some(name),
+            Self::Service | Self::KeptPolicy => None,
+        }
+    }
+}
+
 /// A list that a test names.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ListUse {
@@ -113,10 +122,7 @@ impl Test {
     }
 
     pub fn policy(&self) -> Option<&CompactString> {
-        match &self.origin {
-            Origin::Policy(name) => Some(name),
-            Origin::Service | Origin::KeptPolicy => None,
-        }
+        self.origin.policy()
     }
 
     pub fn spares_members(&self) -> bool {
@@ -216,11 +222,16 @@ impl Guard {
 
     /// Whether a test applies to a client of this standing at all.
     pub(super) fn binds(&self, spares_members: bool, standing: Standing) -> bool {
-        match standing {
-            Standing::Outsider => true,
-            Standing::Insider => !self.outsiders_only,
-            Standing::Member => !self.outsiders_only && !spares_members,
-        }
+        binds(self.outsiders_only, spares_members, standing)
+    }
+}
+
+/// The same for a test or a limit, on any frontend.
+pub(super) fn binds(outsiders_only: bool, spares_members: bool, standing: Standing) -> bool {
+    match standing {
+        Standing::Outsider => true,
+        Standing::Insider => !outsiders_only,
+        Standing::Member => !outsiders_only && !spares_members,
     }
 }
 

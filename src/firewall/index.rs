@@ -18,8 +18,8 @@ use super::lists::{Gaps, List};
 use super::policies::{self, Policies, Policy};
 use super::source_rules::GUARDED_KINDS;
 use super::{
-    Guard, KeptRestrictions, KeptTest, ListState, Lists, Restricted, Role, SourceRules, Standing,
-    Test, label,
+    Guard, KeptLimit, KeptRestrictions, KeptTest, ListState, Lists, Restricted, Role, SourceLimit,
+    SourceRules, Standing, Test, label,
 };
 use crate::model::{
     Action, Family, FrontendKey, Kind, ListName, ObjectId, Objects, PerFamily, Ranges, Scope,
@@ -45,6 +45,7 @@ pub struct Firewall {
     /// Merging a long list is slow, so it is not done again when only policies change.
     restrictions: HashMap<Arc<ObjectId>, Restricted>,
     by_service: HashMap<Arc<ObjectId>, Arc<SourceRules>>,
+    limits: HashMap<Arc<ObjectId>, Box<[Arc<SourceLimit>]>>,
     composer: Composer,
     stale: Stale,
 }
@@ -54,8 +55,15 @@ struct Kept {
     found: KeptRestrictions,
     /// For a frontend that is new. Nothing says which policies select it, so all apply.
     all: PerFamily<BTreeSet<KeptTest>>,
+    all_limits: BTreeSet<KeptLimit>,
     /// The lists whose labels differ from their names.
     long_names: HashMap<CompactString, ListName>,
+}
+
+impl Kept {
+    fn name_of(&self, label: &CompactString) -> ListName {
+        self.long_names.get(label).unwrap_or(label).clone()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -97,6 +105,7 @@ impl Firewall {
             kept: None,
             restrictions: HashMap::default(),
             by_service: HashMap::default(),
+            limits: HashMap::default(),
             composer: Composer::default(),
             stale: Stale::default(),
         }
@@ -129,6 +138,25 @@ impl Firewall {
         self.by_service.get(id)
     }
 
+    /// Its own, and those of the policies that select it.
+    pub fn limits(&self, id: &ObjectId) -> &[Arc<SourceLimit>] {
+        self.limits.get(id).map_or(&[], |limits| limits)
+    }
+
+    /// The limits that stand in, on one frontend, for those of policies that cannot be read.
+    pub fn kept_limits(&self, frontend: &FrontendKey, objects: &Objects) -> Vec<Arc<SourceLimit>> {
+        let Some(kept) = self.kept_policies(objects) else {
+            return Vec::new();
+        };
+        let limits = match kept.found.limits.get(frontend) {
+            Some(limits) => limits,
+            None if kept.found.by_frontend.contains_key(frontend) => return Vec::new(),
+            None => &kept.all_limits,
+        };
+        let revive = |limit: &KeptLimit| limit.revive(&self.lists, |label| kept.name_of(label));
+        limits.iter().map(revive).collect()
+    }
+
     /// Whether what the kernel held at the start stands in for something unreadable.
     pub fn has_kept(&self) -> bool {
         self.kept.is_some()
@@ -137,7 +165,7 @@ impl Firewall {
     /// The same, if that is more than nothing.
     pub fn keeps_anything(&self, objects: &Objects) -> bool {
         self.kept.as_ref().is_some_and(|Kept { found, .. }| {
-            (objects[Kind::SourceRangePolicy].is_unreadable() && found.has_tests())
+            (objects[Kind::SourceRangePolicy].is_unreadable() && found.has_policies())
                 || (objects[Kind::SourceRangeList].is_unreadable() && !found.lists.is_empty())
         })
     }
@@ -207,6 +235,7 @@ impl Firewall {
             .map(|(name, _)| (label(name), name.clone()));
         self.kept = Some(Kept {
             all: found.all_tests(),
+            all_limits: found.limits.values().flatten().cloned().collect(),
             long_names: names.filter(|(label, name)| label != name).collect(),
             found,
         });
@@ -216,6 +245,7 @@ impl Firewall {
     pub fn revise(&mut self, objects: &Objects, wins: Wins) -> Revision {
         let mut stale = std::mem::take(&mut self.stale);
         let mut revision = Revision::default();
+        let had_kept_limits = self.has_kept_limits();
         if stale.everything {
             self.suspect_everything(&mut stale, objects);
         }
@@ -235,11 +265,18 @@ impl Firewall {
             stale.services.extend(users);
         }
         self.add_selected_services(&mut stale, &changed, objects);
+        if stale.everything && (had_kept_limits || self.has_kept_limits()) {
+            revision.services.extend(stale.services.iter().cloned());
+        }
         self.revise_services(stale.services, objects, wins, &mut revision);
         // Hash maps have no order, and the same changes should always lead to the same work.
         revision.services.sort_unstable();
         revision.services.dedup();
         revision
+    }
+
+    fn has_kept_limits(&self) -> bool {
+        (self.kept.as_ref()).is_some_and(|kept| !kept.all_limits.is_empty())
     }
 
     fn suspect_everything(&mut self, stale: &mut Stale, objects: &Objects) {
@@ -436,6 +473,7 @@ impl Firewall {
         let mut by_namespace = HashMap::default();
         let mut revised = Vec::with_capacity(services.len());
         for id in &services {
+            let mut limits = Vec::new();
             let rules = objects.service(id).and_then(|service| {
                 let candidates = by_namespace.entry(&id.namespace).or_insert_with(|| {
                     policies::of_namespace(
@@ -449,6 +487,13 @@ impl Firewall {
                 let selected = Vec::from_iter(
                     selected.filter(|it| it.spec.service_selector.matches(&service.labels)),
                 );
+                limits.extend(
+                    service
+                        .limits
+                        .iter()
+                        .flat_map(|own| SourceLimit::of_service(own)),
+                );
+                limits.extend(selected.iter().flat_map(|it| &it.limits).cloned());
                 let demands = Demands {
                     own: self
                         .restrictions
@@ -460,12 +505,16 @@ impl Firewall {
                 let kept_on = |port: &_| self.kept_tests((id, service, port), objects, wins);
                 composer.compose(demands, &service.ports, kept_on, &self.lists)
             });
-            if self.by_service.get(id) != rules.as_ref() {
-                revised.push((id, rules));
+            if self.by_service.get(id) != rules.as_ref() || self.limits(id) != limits {
+                revised.push((id, rules, limits));
             }
         }
         self.composer = composer;
-        for (id, rules) in revised {
+        for (id, rules, limits) in revised {
+            match limits.is_empty() {
+                true => self.limits.remove(id),
+                false => self.limits.insert(id.clone(), limits.into()),
+            };
             match rules {
                 Some(rules) => self.by_service.insert(id.clone(), rules),
                 None => self.by_service.remove(id),
@@ -484,14 +533,18 @@ impl Firewall {
         )
     }
 
+    fn kept_policies(&self, objects: &Objects) -> Option<&Kept> {
+        let is_unreadable = objects[Kind::SourceRangePolicy].is_unreadable();
+        self.kept.as_ref().filter(|_| is_unreadable)
+    }
+
     fn kept_tests(
         &self,
         (id, service, port): (&ObjectId, &Service, &ServicePort),
         objects: &Objects,
         wins: Wins,
     ) -> KeptTests {
-        let (Some(kept), true) = (&self.kept, objects[Kind::SourceRangePolicy].is_unreadable())
-        else {
+        let Some(kept) = self.kept_policies(objects) else {
             return KeptTests::default();
         };
         GUARDED_KINDS.map(|kind| {
@@ -499,8 +552,7 @@ impl Firewall {
                 let found = (kept.found).tests_of((service, port), kind, family, |it| wins(id, it));
                 found.unwrap_or_else(|| kept.all[family].clone())
             });
-            let name_of = |label: &_| kept.long_names.get(label).unwrap_or(label).clone();
-            revive(&tests, &self.lists, name_of)
+            revive(&tests, &self.lists, |label| kept.name_of(label))
         })
     }
 }

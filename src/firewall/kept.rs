@@ -3,15 +3,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use foldhash::HashMap;
 
 use super::guard::ListUse;
-use super::{Lists, Origin, Role, Test};
+use super::{Lists, Origin, Role, SourceLimit, Test};
 use crate::model::{
-    Action, Family, FrontendKey, FrontendKind, ListName, Listing, PerFamily, Scope, Service,
-    ServicePort,
+    Action, Family, FrontendKey, FrontendKind, LimitKind, ListName, Listing, PerFamily, PortSet,
+    Scope, Service, ServicePort,
 };
 
 /// A policy's test, as far as the kernel's rules tell it. Lists go by their labels.
@@ -23,17 +24,46 @@ pub struct KeptTest {
     pub admitted: Vec<CompactString>,
 }
 
+/// The same for a policy's limit.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeptLimit {
+    pub kind: LimitKind,
+    pub value: u32,
+    pub action: Action,
+    pub except: Vec<CompactString>,
+}
+
+impl KeptLimit {
+    pub(super) fn revive(
+        &self,
+        lists: &Lists,
+        name_of: impl Fn(&CompactString) -> ListName,
+    ) -> Arc<SourceLimit> {
+        Arc::new(SourceLimit {
+            origin: Origin::KeptPolicy,
+            kind: self.kind,
+            value: self.value,
+            action: self.action,
+            scope: Scope::All,
+            ports: PortSet::default(),
+            except: uses(&self.except, lists, name_of),
+        })
+    }
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct KeptRestrictions {
     /// Lacks the frontends that admitted nobody, as those have lost their tests.
     pub by_frontend: HashMap<FrontendKey, BTreeSet<KeptTest>>,
+    /// Lacks the frontends that had none.
+    pub limits: HashMap<FrontendKey, BTreeSet<KeptLimit>>,
     /// By label.
     pub lists: BTreeMap<CompactString, Listing>,
 }
 
 impl KeptRestrictions {
-    pub fn has_tests(&self) -> bool {
-        self.by_frontend.values().any(|tests| !tests.is_empty())
+    pub fn has_policies(&self) -> bool {
+        self.by_frontend.values().any(|tests| !tests.is_empty()) || !self.limits.is_empty()
     }
 
     pub(super) fn all_tests(&self) -> PerFamily<BTreeSet<KeptTest>> {
@@ -92,10 +122,7 @@ pub fn revive(
             families.entry(test).or_default()[family] = true;
         }
     }
-    let uses = |labels: &[CompactString]| {
-        let names = Vec::from_iter(labels.iter().map(&name_of));
-        ListUse::all(&names, |name| lists.addresses(name).is_some())
-    };
+    let uses = |labels| uses(labels, lists, &name_of);
     let revived = families.into_iter().map(|(test, families)| {
         let (role, named, except) = match &test.denied {
             Some(denied) => (Role::Deny, std::slice::from_ref(denied), &test.admitted[..]),
@@ -110,4 +137,13 @@ pub fn revive(
         }
     });
     revived.collect()
+}
+
+fn uses(
+    labels: &[CompactString],
+    lists: &Lists,
+    name_of: impl Fn(&CompactString) -> ListName,
+) -> Arc<[ListUse]> {
+    let names = Vec::from_iter(labels.iter().map(name_of));
+    ListUse::all(&names, |name| lists.addresses(name).is_some())
 }

@@ -2,7 +2,8 @@
 //!
 //! Lists, policies and a Service's own ranges become a [`Guard`] for each kind of frontend.
 //! [`Guard::decide`] is the one decision. Whatever cannot call it, because it runs in the kernel or
-//! speaks of whole ranges, is compiled from the same guard's [`Clause`]s.
+//! speaks of whole ranges, is compiled from the same guard's [`Clause`]s. A [`Limiter`]
+//! then says how much a client that is admitted may use.
 
 mod catalogue;
 mod clause;
@@ -14,6 +15,7 @@ pub mod fixtures;
 mod guard;
 mod index;
 mod kept;
+mod limits;
 mod lists;
 mod memo;
 mod mode;
@@ -31,7 +33,8 @@ pub use decision::Outcome;
 pub use decision::{Finding, Ground};
 pub use guard::{Guard, Origin, Role, Test};
 pub use index::Firewall;
-pub use kept::{KeptRestrictions, KeptTest};
+pub use kept::{KeptLimit, KeptRestrictions, KeptTest};
+pub use limits::{AppliedLimit, Limiter, SourceLimit};
 pub use lists::{ListState, Lists, label};
 pub use memo::PolicyMemo;
 pub use mode::SourceRangeMode;

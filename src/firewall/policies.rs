@@ -7,7 +7,7 @@ use compact_str::CompactString;
 
 use super::guard::ListUse;
 use super::lists::Gaps;
-use super::{Lists, Origin, Role, Test};
+use super::{Lists, Origin, Role, SourceLimit, Test};
 use crate::model::{Action, NamedLists, Objects, Selector, SourceRangePolicy};
 
 /// The API server sets this label on every Namespace.
@@ -21,6 +21,7 @@ pub struct Policy {
     pub name: CompactString,
     pub spec: Arc<SourceRangePolicy>,
     pub tests: Vec<Test>,
+    pub limits: Vec<Arc<SourceLimit>>,
     /// Those of the deny lists that it enforces.
     pub deny_gaps: Gaps,
 }
@@ -49,11 +50,21 @@ impl Policy {
                 ..Test::new(role, spec.action, spec.scope)
             })
         });
+        let limits = spec.limits.iter().map(|&(kind, value)| SourceLimit {
+            origin: Origin::Policy(name.into()),
+            kind,
+            value,
+            action: spec.action,
+            scope: spec.scope,
+            ports: spec.ports.clone(),
+            except: except.clone(),
+        });
         let enforced = spec.deny.iter().filter(|_| spec.action == Action::Enforce);
         let denied = enforced.flat_map(|named| &*named.names);
         Self {
             name: name.into(),
             tests: tests.collect(),
+            limits: limits.map(Arc::new).collect(),
             deny_gaps: Gaps::of_all(denied.map(|list| gaps_in(list))),
             spec: spec.clone(),
         }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::guard::ListUse;
 use super::source_rules::GUARDED_KINDS;
 use super::{Firewall, Guard, ListState, Origin, Role, SourceRules, Test};
-use crate::model::{Action, ListName, NamedLists, PortKey, Scope, scramble};
+use crate::model::{Action, LimitKind, ListName, NamedLists, PortKey, Scope, scramble};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,6 +43,8 @@ pub struct PolicySummary {
     pub allow: Vec<ListName>,
     pub default_allow: Vec<ListName>,
     pub except: Vec<ListName>,
+    pub source_rate_limit: Option<u32>,
+    pub source_connection_limit: Option<u32>,
     /// Empty for every port.
     pub ports: Vec<String>,
     pub scope: Scope,
@@ -145,12 +147,15 @@ impl Firewall {
             let mut missing_lists = Vec::from_iter(missing.cloned());
             missing_lists.sort_unstable();
             missing_lists.dedup();
+            let limit = |kind| Some(spec.limits.iter().find(|it| it.0 == kind)?.1);
             PolicySummary {
                 name: policy.name.clone(),
                 deny: names(&spec.deny),
                 allow: names(&spec.allow),
                 default_allow: names(&spec.default_allow),
                 except: names(&spec.except),
+                source_rate_limit: limit(LimitKind::Rate),
+                source_connection_limit: limit(LimitKind::Connections),
                 ports: spec.ports.names(),
                 scope: spec.scope,
                 action: spec.action,
@@ -183,6 +188,10 @@ impl Firewall {
             for (path, named) in spec.named_lists() {
                 let names = named.names.join(",");
                 text += &format!(" {path} {names} {} {}", spec.scope as u8, spec.action as u8);
+            }
+            for (kind, value) in &spec.limits {
+                let kind = kind.name();
+                text += &format!(" {kind} {value} {} {}", spec.scope as u8, spec.action as u8);
             }
             hash(&(text + &spec.ports.names().join(",")))
         });

@@ -32,6 +32,7 @@ struct Device {
     name: Option<String>,
     hardware_address: Option<[u8; 6]>,
     role: LinkRole,
+    mtu: Option<u32>,
     on_card: bool,
     is_bridge: bool,
     /// The index of the link that a VLAN or its like is built on.
@@ -88,7 +89,8 @@ impl Inventory {
                 device.role = role(&link);
                 device.on_card = is_on_card(&link);
                 device.is_bridge = kind(&link) == Some(&InfoKind::Bridge);
-                (device.controller, device.lower) = (None, None);
+                (device.controller, device.lower, device.mtu) = (None, None, None);
+                let is_up = link.header.flags.contains(LinkFlags::Up);
                 // A veth's is its peer, and any link's can be in another namespace.
                 let is_elsewhere = |it| matches!(it, &LinkAttribute::LinkNetNsId(_));
                 let is_stacked = device.on_card && !link.attributes.iter().any(is_elsewhere);
@@ -96,6 +98,7 @@ impl Inventory {
                 for attribute in link.attributes {
                     match attribute {
                         LinkAttribute::IfName(name) => device.name = Some(name),
+                        LinkAttribute::Mtu(mtu) if is_up => device.mtu = Some(mtu),
                         LinkAttribute::Controller(index) => device.controller = Some(index),
                         LinkAttribute::Link(index) if is_stacked => device.lower = Some(index),
                         LinkAttribute::Address(address) if ethernet => {
@@ -169,6 +172,7 @@ impl Inventory {
                 addresses,
                 hardware_address: device.hardware_address,
                 role: device.role,
+                mtu: device.mtu,
                 default_route,
             })
         };

@@ -22,7 +22,7 @@ pub use node_ports::IPVS_DEVICE;
 use node_ports::LINK_LOCAL;
 pub use privileges::{spend_sys_admin, with_shipped_capabilities};
 pub use release::KernelRelease;
-pub use tuning::{ConntrackSysctls, sysctl, tune};
+pub use tuning::{ConntrackSysctls, default_window_scale, sysctl, tune};
 pub use warnings::node_warnings;
 
 /// The links and addresses at one moment.
@@ -45,6 +45,8 @@ pub struct Link {
     /// Only an Ethernet link has one.
     pub hardware_address: Option<[u8; 6]>,
     pub role: LinkRole,
+    /// `None` while it is down.
+    pub mtu: Option<u32>,
     /// A default route of any family and table leaves by it.
     pub default_route: bool,
     /// Its routes in the main table, if it is not on a card, and its default routes are all in
@@ -90,18 +92,23 @@ impl Host {
             .collect()
     }
 
-    /// What the rules need to know. A pod's link coming or going leaves it equal.
+    /// What the rules need to know. A pod's link coming or going leaves it equal, unless
+    /// that is the narrowest.
     pub fn view(&self) -> HostView {
         let never_node_ports = self.never_node_port_addresses();
         let mut own_addresses = self.addresses();
         own_addresses.retain(|address| !LINK_LOCAL.contains(address));
         let local_routes = self.links.iter().flat_map(|link| &link.local_routes);
+        let narrowest = self.links.iter().filter_map(|link| link.mtu).min();
         HostView {
             own_addresses,
             local_ranges: local_routes.copied().chain([LINK_LOCAL]).collect(),
             never_node_ports,
             outside_links: self.outside_links(),
             loopback_routing: LoopbackRouting::default(),
+            narrowest_mtu: narrowest
+                .and_then(|it| it.try_into().ok())
+                .unwrap_or(u16::MAX),
         }
     }
 

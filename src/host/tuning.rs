@@ -52,6 +52,18 @@ pub fn sysctl(name: &str) -> io::Result<i64> {
     read(&Path::new(SYSCTLS).join(name.replace('.', "/")))
 }
 
+/// The TCP window scale of a server that leaves its buffers to the kernel, by the sums in
+/// `tcp_select_initial_window`. A pod begins with the host's values.
+pub fn default_window_scale() -> u8 {
+    let tcp = fs::read_to_string(Path::new(SYSCTLS).join("net/ipv4/tcp_rmem"));
+    let tcp = tcp
+        .ok()
+        .and_then(|it| it.split_whitespace().last()?.parse().ok());
+    let space = [tcp, sysctl("net.core.rmem_max").ok()].into_iter().max();
+    let exponent = space.flatten().and_then(i64::checked_ilog2).unwrap_or(0);
+    exponent.saturating_sub(15).min(14) as u8
+}
+
 impl ConntrackSysctls {
     fn table_size(&self, cpus: i64) -> i64 {
         match self.max_per_core {

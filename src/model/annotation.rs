@@ -9,6 +9,9 @@ pub const ACTION: &str = "kube-sluice/source-ranges-action";
 pub const PORTS: &str = "kube-sluice/source-ranges-ports";
 pub const ALLOW_LISTS: &str = "kube-sluice/allow-lists";
 pub const DENY_LISTS: &str = "kube-sluice/deny-lists";
+pub const RATE_LIMIT: &str = "kube-sluice/source-rate-limit";
+pub const CONNECTION_LIMIT: &str = "kube-sluice/source-connection-limit";
+pub const SYN_COOKIES: &str = "kube-sluice/syn-cookies";
 pub const LOAD_BALANCING: &str = "kube-sluice/load-balancing";
 pub const SPLIT: &str = "kube-sluice/split";
 pub const WEIGHT: &str = "kube-sluice/weight";
@@ -29,7 +32,16 @@ const DISTINCTIVE: [&str; 6] = [
     CILIUM_POLICY,
 ];
 /// Other programs use these same words under prefixes of their own.
-const COMMON: [&str; 5] = [ALLOW_LISTS, DENY_LISTS, LOAD_BALANCING, SPLIT, WEIGHT];
+const COMMON: [&str; 8] = [
+    ALLOW_LISTS,
+    DENY_LISTS,
+    RATE_LIMIT,
+    CONNECTION_LIMIT,
+    SYN_COOKIES,
+    LOAD_BALANCING,
+    SPLIT,
+    WEIGHT,
+];
 const BORROWED: [&str; 3] = [CILIUM_ALGORITHM, CILIUM_WEIGHT, TRIGGER_TIME];
 const OF_LISTS: [&str; 2] = [REFRESHED_AT, MAX_AGE];
 
@@ -53,7 +65,7 @@ pub fn path(key: &str) -> String {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Correction {
     pub fix: String,
-    /// False only if it is clearly about balancing.
+    /// False only if it is clearly about balancing or cookies.
     pub may_restrict: bool,
 }
 
@@ -80,7 +92,7 @@ pub fn correction(key: &str) -> Option<Correction> {
             "move it to spec.loadBalancerSourceRanges".into()
         }
     };
-    let may_restrict = !matches!(meant, Some(LOAD_BALANCING | SPLIT | WEIGHT));
+    let may_restrict = !matches!(meant, Some(LOAD_BALANCING | SPLIT | WEIGHT | SYN_COOKIES));
     Some(Correction { fix, may_restrict })
 }
 
@@ -88,7 +100,10 @@ pub fn correction(key: &str) -> Option<Correction> {
 pub fn misplacement(key: &str, kind: Kind) -> Option<String> {
     match (key, kind) {
         (WEIGHT, Kind::Service) => Some(format!("put it on an EndpointSlice, or use {SPLIT}")),
-        (LOAD_BALANCING | SPLIT, Kind::EndpointSlice) => Some("put it on the Service".into()),
+        (
+            LOAD_BALANCING | SPLIT | RATE_LIMIT | CONNECTION_LIMIT | SYN_COOKIES,
+            Kind::EndpointSlice,
+        ) => Some("put it on the Service".into()),
         (REFRESHED_AT | MAX_AGE, _) => Some("put it on a SourceRangeList".into()),
         _ => None,
     }

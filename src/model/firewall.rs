@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, ListName, NamedLists, PortSet, RangeList, Scope, Selector};
+use super::{Action, LimitValues, ListName, NamedLists, PortSet, RangeList, Scope, Selector};
 
 /// A whole list, the head of a split one, or a part.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -52,6 +52,7 @@ pub struct SourceRangePolicy {
     pub default_allow: Option<NamedLists>,
     /// The policy does not judge the sources in these lists.
     pub except: Option<NamedLists>,
+    pub limits: LimitValues,
     pub ports: PortSet,
     pub scope: Scope,
     pub action: Action,
@@ -66,6 +67,8 @@ impl SourceRangePolicy {
         "allow",
         "defaultAllow",
         "except",
+        "sourceRateLimit",
+        "sourceConnectionLimit",
         "ports",
         "scope",
         "action",

@@ -14,6 +14,9 @@ pub enum Lapse {
     UnknownField,
     InvalidDenyEntry,
     MissingDenyList,
+    InvalidLimit,
+    /// The kernel lacks what a limit needs, or the node has no room for it.
+    LimitLeftOut,
     /// This and the next two arise only outside the strict mode.
     NoValidEntry,
     FamilyNotListed,
@@ -31,6 +34,8 @@ impl Lapse {
             Self::UnknownField => "unknown_field",
             Self::InvalidDenyEntry => "invalid_deny_entry",
             Self::MissingDenyList => "missing_deny_list",
+            Self::InvalidLimit => "invalid_limit",
+            Self::LimitLeftOut => "limit_left_out",
             Self::NoValidEntry => "no_valid_entry",
             Self::FamilyNotListed => "family_not_listed",
             Self::LegacyAnnotation => "legacy_annotation",

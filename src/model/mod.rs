@@ -10,6 +10,7 @@ mod dns;
 mod duration;
 mod endpoints;
 mod firewall;
+mod flood;
 mod frontend;
 mod labels;
 mod lapse;
@@ -33,6 +34,9 @@ pub use dns::{is_dns_label, is_dns_subdomain};
 pub use duration::parse_duration;
 pub use endpoints::{DEFAULT_WEIGHT, Endpoint, EndpointSlice, NodeHint, Placement, SlicePort};
 pub use firewall::{SourceRangeList, SourceRangePolicy};
+pub use flood::{
+    HIGHEST_LIMIT, LimitKind, LimitValues, OwnLimits, SynCookies, source_of, source_prefix_length,
+};
 pub use frontend::{FrontendKey, FrontendKind};
 pub use labels::{Labels, Requirement, Selector, is_label_key, is_label_value};
 pub use lapse::Lapse;

@@ -67,8 +67,15 @@ pub enum Reason {
     RefusesNodeNetwork,
     /// The node has no room for the chain or sets that a Service needs.
     OverNodeBudget,
+    /// This node's kernel cannot give the limit or the cookies that are asked for.
+    FloodDefenceMissing,
+    SynFlood,
+    /// A Service holds so much of conntrack that its new clients are turned away.
+    ConntrackCrowded,
     // Only `check` looks for the rest.
     OverriddenByPolicy,
+    /// All clients of a load balancer that proxies share the limits of its own addresses.
+    LimitBehindProxy,
     RedundantSourceRange,
     SourceRangesBypassed,
     AddressInClusterNetwork,
@@ -99,7 +106,11 @@ impl Reason {
             | Self::NodePortsClosed
             | Self::RefusesNodeNetwork
             | Self::OverNodeBudget
+            | Self::FloodDefenceMissing
+            | Self::SynFlood
+            | Self::ConntrackCrowded
             | Self::OverriddenByPolicy
+            | Self::LimitBehindProxy
             | Self::RedundantSourceRange
             | Self::SourceRangesBypassed
             | Self::AddressInClusterNetwork

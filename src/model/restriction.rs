@@ -39,6 +39,10 @@ pub struct Restriction {
 }
 
 impl Restriction {
+    pub fn has_lists(&self) -> bool {
+        self.written_lists().next().is_some() || self.named_lists().next().is_some()
+    }
+
     /// The lists whose ranges stand in the Service itself.
     pub fn written_lists(&self) -> impl Iterator<Item = &Arc<RangeList>> {
         [&self.field, &self.legacy, &self.deny]

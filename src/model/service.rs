@@ -6,7 +6,10 @@ use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Family, FrontendKind, Labels, Lapse, PerFamily, PortKey, Protocol, Restriction};
+use super::{
+    Family, FrontendKind, Labels, Lapse, OwnLimits, PerFamily, PortKey, Protocol, Restriction,
+    SynCookies,
+};
 
 /// Its namespace and name are DNS labels, so they are safe in the name of a chain.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub struct Service {
     /// Set only on a LoadBalancer whose external policy is `Local`.
     pub health_check_node_port: Option<u16>,
     pub restriction: Option<Box<Restriction>>,
+    pub limits: Option<Box<OwnLimits>>,
+    pub syn_cookies: SynCookies,
     pub labels: Labels,
     /// Its type is LoadBalancer, though it may have no address yet.
     pub is_load_balancer: bool,

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::nft::TableFamily;
 use super::{Attributes, Header, Socket, Writer, address};
+use crate::flood::{Fill, Handshake};
 use crate::model::{Family, Protocol};
 use crate::wire::Message;
 
@@ -19,6 +20,7 @@ const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
+const SYN_PROXY: u16 = 24;
 const FILTER: u16 = 25;
 const STATUS_MASK: u16 = 26;
 const TUPLE_ADDRESSES: u16 = 1;
@@ -30,7 +32,12 @@ const DESTINATION_PORT: u16 = 3;
 const FILTER_ORIGINAL: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 const SEEN_REPLY: u32 = 1 << 1;
+const ASSURED: u32 = 1 << 2;
+const CONFIRMED: u32 = 1 << 3;
 const DESTINATION_NAT: u32 = 1 << 5;
+const RENUMBERED: u32 = 1 << 6;
+const TCP: u16 = 1;
+const STATE: u16 = 1;
 
 /// One TCP, UDP or SCTP entry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,6 +51,10 @@ pub struct Flow {
     pub answered: bool,
     /// The connection has ended, and the entry only waits for stray packets.
     pub closed: bool,
+    pub handshake: Handshake,
+    /// The server's, if both ends scale their windows.
+    pub window_scale: Option<u8>,
+    pub began_with_cookie: bool,
     /// That of the client's packets, unless it is the default one.
     pub zone: Option<[u8; 2]>,
     /// Replies alone are in a zone other than the default one.
@@ -63,13 +74,19 @@ impl Flow {
         let reply = entry.nested(REPLY)?;
         let (_, server, _) = parse_tuple(reply)?;
         let zone = entry.bytes(ZONE).or(original.bytes(TUPLE_ZONE));
+        let answered = entry.u32(STATUS)? & SEEN_REPLY != 0;
+        let protocol_info = entry.nested(PROTOCOL_INFO);
+        let tcp = protocol_info.and_then(|it| it.nested(TCP));
         Some(Self {
             protocol,
             client,
             dialled,
             server,
-            answered: entry.u32(STATUS)? & SEEN_REPLY != 0,
-            closed: entry.nested(PROTOCOL_INFO).is_some_and(is_closed),
+            answered,
+            closed: protocol_info.is_some_and(is_closed),
+            handshake: tcp.map_or(Handshake::Done, |tcp| handshake(tcp, answered)),
+            window_scale: tcp.and_then(window_scale),
+            began_with_cookie: entry.bytes(SYN_PROXY).is_some(),
             zone: zone.and_then(|zone| zone.try_into().ok()),
             has_reply_zone: reply.bytes(TUPLE_ZONE).is_some(),
             id: entry.u32(ID)?,
@@ -101,9 +118,7 @@ impl Flow {
 
 /// The states are those of `nf_conntrack_tcp.h` and `nf_conntrack_sctp.h`.
 fn is_closed(protocol_info: Attributes) -> bool {
-    const TCP: u16 = 1;
     const SCTP: u16 = 3;
-    const STATE: u16 = 1;
     const TCP_TIME_WAIT: u8 = 7;
     const TCP_CLOSE: u8 = 8;
     const SCTP_CLOSED: u8 = 1;
@@ -111,6 +126,24 @@ fn is_closed(protocol_info: Attributes) -> bool {
     let state = |protocol| protocol_info.nested(protocol)?.bytes(STATE);
     matches!(state(TCP), Some([TCP_TIME_WAIT | TCP_CLOSE]))
         || matches!(state(SCTP), Some([SCTP_CLOSED | SCTP_SHUTDOWN_ACK_SENT]))
+}
+
+/// A flow that began with a bare ACK is called established at once, though nobody has answered.
+fn handshake(tcp: Attributes, answered: bool) -> Handshake {
+    const SYN_RECEIVED: u8 = 2;
+    match (answered, tcp.bytes(STATE)) {
+        (false, _) => Handshake::AwaitsServer,
+        (true, Some([SYN_RECEIVED])) => Handshake::AwaitsClient,
+        (true, _) => Handshake::Done,
+    }
+}
+
+fn window_scale(tcp: Attributes) -> Option<u8> {
+    const SERVERS_SCALE: u16 = 3;
+    const SERVERS_FLAGS: u16 = 5;
+    const SCALES: u8 = 1;
+    let scale = *tcp.bytes(SERVERS_SCALE)?.first()?;
+    (tcp.bytes(SERVERS_FLAGS)?.first()? & SCALES != 0).then_some(scale)
 }
 
 /// The protocol, source and destination.
@@ -134,7 +167,12 @@ pub enum Selection {
     All,
     Udp,
     Unanswered,
+    Unassured,
     Translated,
+    /// Their sequence numbers are adjusted, as those are that began with a cookie.
+    Renumbered,
+    /// The walk still removes the entries that have expired.
+    Nothing,
 }
 
 pub struct Conntrack {
@@ -144,10 +182,24 @@ pub struct Conntrack {
 impl Conntrack {
     /// Also has the kernel load conntrack's modules, and with them its sysctls.
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::open()?;
-        let statistics = header(GET_STATISTICS, libc::NLM_F_ACK, Family::V4);
-        socket.request(statistics, |_| {}, |_| {})?;
-        Ok(Self { socket })
+        let mut conntrack = Self {
+            socket: Socket::open()?,
+        };
+        conntrack.fill()?;
+        Ok(conntrack)
+    }
+
+    pub fn fill(&mut self) -> io::Result<Fill> {
+        const ENTRIES: u16 = 1;
+        const LIMIT: u16 = 2;
+        let mut fill = Fill::default();
+        let read = |reply: Message| {
+            fill.entries = reply.attributes.u32(ENTRIES).unwrap_or(0);
+            fill.limit = reply.attributes.u32(LIMIT).unwrap_or(0);
+        };
+        let statistics = header(GET_STATISTICS, libc::NLM_F_ACK, None);
+        self.socket.request(statistics, |_| {}, read)?;
+        Ok(fill)
     }
 
     /// Streams the table, a datagram at a time.
@@ -170,6 +222,19 @@ impl Conntrack {
         selection: Selection,
         mut each: impl FnMut(Flow) -> bool,
     ) -> io::Result<()> {
+        self.walk(Some(family), selection, |flow| flow.is_none_or(&mut each))
+    }
+
+    /// The same in one family or in both, with `None` for each entry that has no ports.
+    pub fn walk(
+        &mut self,
+        family: Option<Family>,
+        selection: Selection,
+        mut each: impl FnMut(Option<Flow>) -> bool,
+    ) -> io::Result<()> {
+        let by_status = |request: &mut Writer, mask, status| {
+            request.u32(STATUS, status).u32(STATUS_MASK, mask);
+        };
         let narrow = |request: &mut Writer| match selection {
             Selection::All => {}
             Selection::Udp => {
@@ -183,24 +248,21 @@ impl Conntrack {
                     it.bytes(FILTER_ORIGINAL, &FILTER_BY_PROTOCOL.to_ne_bytes());
                 });
             }
-            Selection::Unanswered => {
-                request.u32(STATUS, 0).u32(STATUS_MASK, SEEN_REPLY);
-            }
-            Selection::Translated => {
-                request
-                    .u32(STATUS, DESTINATION_NAT)
-                    .u32(STATUS_MASK, DESTINATION_NAT);
-            }
+            Selection::Unanswered => by_status(request, SEEN_REPLY, 0),
+            Selection::Unassured => by_status(request, ASSURED, 0),
+            Selection::Translated => by_status(request, DESTINATION_NAT, DESTINATION_NAT),
+            Selection::Renumbered => by_status(request, RENUMBERED, RENUMBERED),
+            Selection::Nothing => by_status(request, CONFIRMED, 0),
         };
         let dump = header(GET, libc::NLM_F_DUMP, family);
-        let parse = |entry: Message| Flow::parse(entry.attributes).is_none_or(&mut each);
+        let parse = |entry: Message| each(Flow::parse(entry.attributes));
         self.socket.request_while(dump, narrow, parse)
     }
 
     /// False when the entry had gone already. A request without a tuple would empty the whole
     /// table, so this is the only way to delete.
     pub fn delete(&mut self, flow: &Flow) -> io::Result<bool> {
-        let delete = header(DELETE, libc::NLM_F_ACK, Family::of(flow.client.ip()));
+        let delete = header(DELETE, libc::NLM_F_ACK, Some(Family::of(flow.client.ip())));
         let identity = |entry: &mut Writer| flow.write_identity(entry);
         match self.socket.request(delete, identity, |_| {}) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
@@ -209,11 +271,11 @@ impl Conntrack {
     }
 }
 
-fn header(operation: u16, flags: i32, family: Family) -> Header {
+fn header(operation: u16, flags: i32, family: Option<Family>) -> Header {
     Header {
         kind: (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | operation,
         flags: flags as u16,
-        family: TableFamily::from(family) as u8,
+        family: family.map_or(0, |family| TableFamily::from(family) as u8),
         resource: 0,
     }
 }

@@ -35,6 +35,8 @@ pub struct LoggedPacket<'a> {
     pub head: &'a [u8],
     /// `None` for a packet that the node itself sends.
     pub input_link: Option<u32>,
+    /// What its rule says of it, if anything.
+    pub prefix: &'a str,
 }
 
 impl PacketLog {
@@ -81,6 +83,7 @@ impl PacketLog {
             Some(LoggedPacket {
                 head: message.attributes.bytes(libc::NFULA_PAYLOAD as u16)?,
                 input_link: message.attributes.u32(libc::NFULA_IFINDEX_INDEV as u16),
+                prefix: (message.attributes.text(libc::NFULA_PREFIX as u16)).unwrap_or_default(),
             })
         }))
     }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Family, Lapse, PerFamily};
+use crate::plan::Flood;
 use crate::reconcile::RepairCause;
 
 /// One round of the sync loop that reached the kernel's acknowledgement, or had nothing to send.
@@ -48,6 +49,7 @@ pub struct ServiceState {
     pub ranges: Option<RangeState>,
     pub not_enforced: Vec<Lapse>,
     pub has_affinity: bool,
+    pub flood: Option<Box<Flood>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -122,6 +124,51 @@ pub struct ServiceCounts {
     pub no_backend: Option<u64>,
     /// Clients that got a backend but no affinity to it, because there was no room for the pin.
     pub pins_refused: u64,
+}
+
+/// The kernel's counts of one Service's limits and defences. Each is `None` without those.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FloodCounts {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limited: Option<LimitCounts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turned_away: Option<u64>,
+    /// By nftables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cookies_sent: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cookies_sent_by_bpf: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cookies_accepted: Option<u64>,
+}
+
+impl FloodCounts {
+    pub fn all_cookies_sent(self) -> Option<u64> {
+        Some(
+            self.cookies_sent?
+                .saturating_add(self.cookies_sent_by_bpf.unwrap_or(0)),
+        )
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The first packets that were over a limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LimitCounts {
+    pub rate: u64,
+    pub connections: u64,
+    /// These were let through.
+    pub audited: u64,
+}
+
+impl LimitCounts {
+    pub fn dropped(self) -> u64 {
+        self.rate.saturating_add(self.connections)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

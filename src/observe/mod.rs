@@ -1,6 +1,7 @@
 //! All that the daemon tells the world: logs, metrics, health, `/status` and Events.
 
 pub mod census;
+pub mod clients;
 mod denial_log;
 pub mod events;
 mod facts;
@@ -31,13 +32,14 @@ use jiff::Timestamp;
 use tokio::sync::mpsc;
 
 use crate::firewall::ListSummary;
+use crate::flood::Fill;
 use crate::model::{Family, FrontendKey, Kind, Node, ObjectId, PerFamily, Ranges};
 pub use crate::reconcile::RepairCause;
 use census::{Census, Fate, SourceCount, Tally};
 use denial_log::DenialLog;
 pub use facts::{
-    Denials, EarlyDropKind, HealthCheck, InterfaceState, OffloadState, PolicyState, RangeState,
-    ServiceCounts, ServiceState, SyncReport, TablesState, Totals, Traffic,
+    Denials, EarlyDropKind, FloodCounts, HealthCheck, InterfaceState, LimitCounts, OffloadState,
+    PolicyState, RangeState, ServiceCounts, ServiceState, SyncReport, TablesState, Totals, Traffic,
 };
 use health::Health;
 use health_checks::HealthChecks;
@@ -232,7 +234,7 @@ impl Observer {
         self.lists.set(lists);
     }
 
-    /// Tells the denial log whose each guarded frontend is. `None` forgets a frontend.
+    /// Tells the denial log whose each frontend is that may refuse a packet. `None` forgets a frontend.
     pub fn set_frontend_owners(&self, changes: &[(FrontendKey, Option<Arc<ObjectId>>)]) {
         self.denial_log.set_owners(changes);
     }
@@ -277,6 +279,20 @@ impl Observer {
     pub fn set_service_counts(&self, counts: Vec<(ObjectId, ServiceCounts)>) {
         let counts = counts.into_iter().collect();
         self.readings.service_counts.set(Some(counts));
+    }
+
+    pub fn set_flood_counts(&self, counts: Vec<(ObjectId, FloodCounts)>) {
+        self.readings.floods.set(counts.into_iter().collect());
+    }
+
+    pub fn set_cookies_of_bpf(&self, sent: BTreeMap<ObjectId, u64>) {
+        self.readings.cookies_of_bpf.set(sent);
+    }
+
+    pub fn set_conntrack_fill(&self, fill: Fill) {
+        let metrics = &self.metrics.sluice;
+        metrics.conntrack_entries.set(fill.entries.into());
+        metrics.conntrack_limit.set(fill.limit.into());
     }
 
     /// What BPF has dropped since the last call.

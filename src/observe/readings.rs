@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Denials, ServiceCounts, Traffic, lock};
+use super::{Denials, FloodCounts, ServiceCounts, Traffic, lock};
 use crate::model::ObjectId;
 
 /// A value that one thread replaces whole and others read at leisure.
@@ -32,6 +32,8 @@ pub struct Readings {
     pub service_counts: Latest<Option<ByService<ServiceCounts>>>,
     /// The connections that were already open when a Service began to audit their sources.
     pub open_audits: Latest<ByService<u64>>,
+    pub floods: Latest<ByService<FloodCounts>>,
+    pub cookies_of_bpf: Latest<ByService<u64>>,
 }
 
 impl Readings {
@@ -41,6 +43,8 @@ impl Readings {
             early_denials: self.early_denials.get(),
             service_counts: self.service_counts.get(),
             open_audits: self.open_audits.get(),
+            floods: self.floods.get(),
+            cookies_of_bpf: self.cookies_of_bpf.get(),
         }
     }
 }
@@ -51,11 +55,26 @@ pub struct Snapshot {
     early_denials: Arc<ByService<Traffic>>,
     pub service_counts: Arc<Option<ByService<ServiceCounts>>>,
     open_audits: Arc<ByService<u64>>,
+    floods: Arc<ByService<FloodCounts>>,
+    cookies_of_bpf: Arc<ByService<u64>>,
 }
 
 impl Snapshot {
     pub fn counts_of(&self, service: &ObjectId) -> Option<ServiceCounts> {
         Option::as_ref(&self.service_counts)?.get(service).copied()
+    }
+
+    pub fn flood_counts_of(&self, service: &ObjectId) -> FloodCounts {
+        let mut counts = self.floods.get(service).copied().unwrap_or_default();
+        if counts.cookies_sent.is_some() {
+            counts.cookies_sent_by_bpf = self.cookies_of_bpf.get(service).copied();
+        }
+        counts
+    }
+
+    /// Of every Service that has limits or a defence, in order of name.
+    pub fn flood_counts(&self) -> impl Iterator<Item = (&ObjectId, FloodCounts)> {
+        (self.floods.keys()).map(|service| (service, self.flood_counts_of(service)))
     }
 
     pub fn denials_of(&self, service: &ObjectId) -> Option<Denials> {

@@ -7,11 +7,13 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::census::{PrefixReport, SourceReport};
+use super::clients::TopClient;
 use super::health::LastSync;
 use super::readings::Snapshot;
 use super::status::ServiceStatus;
-use super::{EarlyDropKind, Observer, ServiceCounts, TablesState, Traffic, lock};
+use super::{EarlyDropKind, FloodCounts, Observer, ServiceCounts, TablesState, Traffic, lock};
 use crate::firewall::{ListSummary, PolicySummary};
+use crate::flood::Fill;
 use crate::model::{Problem, Protocol};
 
 /// Anyone on the internet can be denied, so only the busiest such sources are shown.
@@ -28,7 +30,7 @@ pub struct Query {
     /// Cuts `admittedRanges` and `auditedRanges` short where they are the complement of a deny
     /// list, which can be many times as long as the list.
     pub as_written: bool,
-    /// Reads the conntrack table once for each Service.
+    /// Reads the conntrack table once for each Service, for its backends and its top clients.
     pub open_connections: bool,
     /// Asks for this node's part in a report on the whole fleet. That has a digest in place of a
     /// Service's frontends and ranges, and at most so many rows of each kind of source.
@@ -61,6 +63,8 @@ pub struct Report<Services = Vec<ServiceReport>> {
     pub policy_digest: Option<String>,
     pub policies_kept_unread: bool,
     pub totals: ReportTotals,
+    #[serde(default)]
+    pub conntrack: Fill,
     pub interfaces: Vec<InterfaceReport>,
     /// Whether BPF drops more than SYNs. `None` until it is loaded.
     pub early_drop_asks_conntrack: Option<bool>,
@@ -109,6 +113,10 @@ pub struct ServiceReport {
     pub connections: Option<ServiceCounts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub open_connections: Option<Vec<BackendConnections>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_clients: Option<Vec<TopClient>>,
+    #[serde(skip_serializing_if = "FloodCounts::is_empty")]
+    pub flood_counts: FloodCounts,
 }
 
 /// What a Service has denied and audited, and from whom.
@@ -195,6 +203,10 @@ impl<Services> Report<Services> {
             policy_digest: policy_state.map(|state| format!("{:08x}", state.digest)),
             policies_kept_unread: policy_state.is_some_and(|state| state.kept_unread),
             totals,
+            conntrack: Fill {
+                entries: observer.metrics.sluice.conntrack_entries.get() as u32,
+                limit: observer.metrics.sluice.conntrack_limit.get() as u32,
+            },
             interfaces: interfaces.collect(),
             early_drop_asks_conntrack: *observer.early_drop_asks_conntrack.get(),
             missing_kernel_features: (observer.missing_features.get().iter())

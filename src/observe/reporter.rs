@@ -162,6 +162,7 @@ impl Reporter {
                 closed: it.closed,
             }),
             has_affinity: plan.frontends.iter().any(|it| it.affinity.is_some()),
+            flood: plan.flood.clone(),
             not_enforced: plan.not_enforced.clone(),
         };
         lock(&self.observer.services).insert(service.clone(), state);

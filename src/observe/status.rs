@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::LazyList;
-use crate::firewall::{AppliedRule, Guard, Role};
+use crate::firewall::{AppliedLimit, AppliedRule, Guard, Role};
 use crate::model::{
     Action, AddressSet, Backend, Family, FrontendKind, ObjectId, Problem, Protocol,
 };
-use crate::plan::{Cluster, Frontend, Plan};
+use crate::plan::{Cluster, Flood, Frontend, Plan};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -36,6 +36,14 @@ pub struct ServiceStatus {
     /// The named lists that apply too, by the Service's annotations or by policies.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<AppliedRule>,
+    /// What each source may use of it, on each node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub limits: Vec<AppliedLimit>,
+    /// SYNs from outside are answered with cookies, whether for a flood or by its annotation.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub syn_cookies: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flood: Option<Box<Flood>>,
     /// Its own, and those of its slices.
     pub problems: Vec<Problem>,
 }
@@ -84,6 +92,9 @@ impl ServiceStatus {
                 .as_ref()
                 .map(|it| it.rules())
                 .unwrap_or_default(),
+            limits: AppliedLimit::of_all(plan.frontends.iter().flat_map(|it| &it.limiter)),
+            syn_cookies: plan.frontends.iter().any(Frontend::gives_cookies),
+            flood: plan.flood.clone(),
             problems: Vec::from_iter(plan.problems.iter().cloned().chain(slice_problems)),
             frontends: LazyList::new(plan, |plan| {
                 Box::new(plan.frontends.iter().map(FrontendStatus::new))
@@ -105,7 +116,11 @@ impl ServiceStatus {
             &self.restricted_ports,
             (&self.allowed_ranges, &self.denied_ranges, &self.rules),
         );
-        hex::encode(&Sha256::digest(serde_json::to_vec(&facts).unwrap_or_default())[..8])
+        let mut digest = Sha256::new_with_prefix(serde_json::to_vec(&facts).unwrap_or_default());
+        for limit in &self.limits {
+            digest.update(limit.to_string());
+        }
+        hex::encode(&digest.finalize()[..8])
     }
 
     /// Where the merged ranges are the complement of a deny list, keeps only the first of them,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
@@ -12,7 +13,7 @@ use super::node::primary_addresses;
 use super::peers::Peers;
 use super::selection::{self, Candidate, Supply};
 use super::slices::SliceIndex;
-use super::{NodeRules, Settings};
+use super::{Defence, NodeRules, Settings};
 use crate::firewall::{Firewall, Guard, KeptRestrictions, Lists, SourceRules, restrict};
 use crate::model::{
     Change, EndpointSlice, Family, FrontendKey, FrontendKind, Kind, ListName, Node, Object,
@@ -48,6 +49,7 @@ pub struct Cluster {
     pub(super) kernel_room: KernelRoom,
     pub(super) claims: Claims,
     pub(super) budgets: Budgets,
+    pub(super) defences: HashMap<Arc<ObjectId>, Defence>,
 }
 
 impl Cluster {
@@ -66,6 +68,7 @@ impl Cluster {
             kernel_room: KernelRoom::new(),
             claims: Claims::default(),
             budgets: Budgets::new(),
+            defences: HashMap::default(),
         };
         cluster.note_node_network();
         cluster.set_time(now);
@@ -127,7 +130,8 @@ impl Cluster {
         let mut shapes = PolicyShapes::default();
         for id in &asking {
             let rules = self.firewall.source_rules(id).map(Arc::as_ref);
-            (self.kernel_room).ask(id, self.objects.service(id), rules, &mut shapes);
+            let limits = self.firewall.limits(id);
+            (self.kernel_room).ask(id, self.objects.service(id), rules, limits, &mut shapes);
         }
         self.kernel_room.share_out(&mut affected);
         affected.sort_unstable();
@@ -143,6 +147,15 @@ impl Cluster {
     pub fn keep(&mut self, found: KeptRestrictions) {
         self.firewall.keep(found);
         self.needs_revision = true;
+    }
+
+    /// True if it differs, and the Service must be planned again.
+    pub fn set_defence(&mut self, service: &Arc<ObjectId>, defence: Defence) -> bool {
+        let old = match defence == Defence::default() {
+            true => self.defences.remove(service),
+            false => self.defences.insert(service.clone(), defence.clone()),
+        };
+        old.unwrap_or_default() != defence
     }
 
     pub fn needs_revision(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fnv::FnvHasher;
 
 use super::SlotTable;
-use crate::firewall::Guard;
+use crate::firewall::{Guard, Limiter};
 use crate::model::{Backend, FrontendKey, FrontendKind, ObjectId, ServicePort};
 
 /// All that happens to a new connection to one frontend, once its guard has let it pass.
@@ -25,6 +25,8 @@ pub struct Frontend {
     pub drops: bool,
     pub affinity: Option<Affinity>,
     pub guard: Option<Arc<Guard>>,
+    pub limiter: Option<Arc<Limiter>>,
+    pub cookies: Option<Cookies>,
     /// Consulted before the even draw over `backends`.
     pub table: Option<Arc<SlotTable>>,
     /// Consulted before the even draw over `local_backends`.
@@ -45,11 +47,26 @@ impl Frontend {
             drops: false,
             affinity: None,
             guard: None,
+            limiter: None,
+            cookies: None,
             table: None,
             local_table: None,
             serving: None,
         }
     }
+
+    pub fn gives_cookies(&self) -> bool {
+        self.cookies.is_some_and(|cookies| cookies.answers)
+    }
+}
+
+/// A frontend's SYN cookies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cookies {
+    /// It gives them out, and does not just take them.
+    pub answers: bool,
+    /// What the client is told before any backend has spoken. It cannot be corrected later.
+    pub window_scale: u8,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

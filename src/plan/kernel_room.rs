@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use super::shared_budget::{Need, SharedBudget};
-use crate::firewall::{Clause, Guard, PolicyMemo, SourceRules, Sources, as_prefixes};
+use crate::firewall::{Clause, Guard, PolicyMemo, SourceLimit, SourceRules, Sources, as_prefixes};
 use crate::model::{Action, Family, ObjectId, Problem, Reason, Service};
 
 const GUARD_CHAINS: usize = 4096;
@@ -14,6 +14,8 @@ const RULES_PER_CHAIN: usize = 16;
 const SETS: usize = 2048;
 /// A set of a Service's own counts once more for each so many intervals.
 const INTERVALS_PER_SET: usize = 1024;
+/// The different combinations of limits, each of which takes a few chains.
+const LIMITERS: usize = 256;
 /// Beside [`USUAL_TIMEOUTS`].
 const AFFINITY_TIMEOUTS: usize = 256;
 const USUAL_TIMEOUTS: [u32; 17] = [
@@ -25,6 +27,7 @@ pub struct KernelRoom {
     chains: SharedBudget,
     sets: SharedBudget,
     timeouts: SharedBudget,
+    limiters: SharedBudget,
 }
 
 /// The digest and the number of the clauses of some policies.
@@ -36,6 +39,7 @@ impl KernelRoom {
             chains: SharedBudget::new(GUARD_CHAINS),
             sets: SharedBudget::new(SETS),
             timeouts: SharedBudget::new(AFFINITY_TIMEOUTS),
+            limiters: SharedBudget::new(LIMITERS),
         }
     }
 
@@ -44,6 +48,7 @@ impl KernelRoom {
         id: &Arc<ObjectId>,
         service: Option<&Service>,
         rules: Option<&SourceRules>,
+        limits: &[Arc<SourceLimit>],
         shapes: &mut PolicyShapes,
     ) {
         let mut chains = Vec::new();
@@ -65,11 +70,18 @@ impl KernelRoom {
         self.chains.ask(id, created, chains);
         self.sets.ask(id, created, sets);
         self.timeouts.ask(id, created, Vec::from_iter(timeout));
+        self.limiters
+            .ask(id, created, Vec::from_iter(limiter_for(limits)));
     }
 
     /// Adds to `affected` the Services that gain or lose by what was asked.
     pub fn share_out(&mut self, affected: &mut Vec<Arc<ObjectId>>) {
-        for budget in [&mut self.chains, &mut self.sets, &mut self.timeouts] {
+        for budget in [
+            &mut self.chains,
+            &mut self.sets,
+            &mut self.timeouts,
+            &mut self.limiters,
+        ] {
             budget.share_out(affected);
         }
     }
@@ -90,6 +102,11 @@ impl KernelRoom {
                    long lists of their own into SourceRangeLists";
         problems.push(Problem::new(Reason::OverNodeBudget, "", message).with_fix(fix));
         Arc::new(wanted.with_each_guard(Guard::without_chains))
+    }
+
+    /// If not, the Service gets only its policies' limits.
+    pub fn has_room_for_own_limits(&self, id: &ObjectId) -> bool {
+        self.limiters.grants(id)
     }
 
     /// The affinity timeout that a Service gets, in seconds.
@@ -114,6 +131,18 @@ fn digest(thing: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     thing.hash(&mut hasher);
     hasher.finish()
+}
+
+/// Policies are the cluster's own, so their limits count only beside a Service's.
+fn limiter_for(limits: &[Arc<SourceLimit>]) -> Option<Need> {
+    limits.iter().find(|limit| !limit.spares_members())?;
+    let identity = |it: &Arc<SourceLimit>| {
+        digest((it.origin.policy(), it.kind, it.value, it.action, it.scope))
+    };
+    Some(Need {
+        key: digest(Vec::from_iter(limits.iter().map(identity))),
+        weight: 1 + limits.len() / RULES_PER_CHAIN,
+    })
 }
 
 /// The chains that a guard needs, if any. It adds the sets that the Service itself calls for.

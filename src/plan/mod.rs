@@ -5,10 +5,12 @@ mod balance;
 mod budget;
 pub mod claims;
 mod cluster;
+mod defence;
 #[cfg(test)]
 pub mod fixtures;
 mod frontend;
 mod kernel_room;
+mod limiters;
 mod limits;
 mod node;
 mod node_view;
@@ -25,9 +27,10 @@ pub mod tests;
 
 pub use balance::{HASH_SEED, SlotTable, jhash};
 pub use cluster::{Cluster, Touched};
-pub use frontend::{Affinity, Frontend};
+pub use defence::{CookieStage, Defence, Flood, Shedding};
+pub use frontend::{Affinity, Cookies, Frontend};
 pub use limits::MOST_BACKENDS;
 pub use node::{NodeRules, PodTest};
-pub use node_view::{HostView, LoopbackRouting, NodeView, OutsideLink, loopback};
+pub use node_view::{CookieRules, HostView, LoopbackRouting, NodeView, OutsideLink, loopback};
 pub use service_plan::Plan;
 pub use settings::{NodePortAddresses, PodDetector, Settings};

@@ -21,6 +21,8 @@ pub struct HostView {
     pub never_node_ports: Vec<IpAddr>,
     pub outside_links: Vec<OutsideLink>,
     pub loopback_routing: LoopbackRouting,
+    /// Of the links that are up. No way to a backend is taken to be narrower.
+    pub narrowest_mtu: u16,
 }
 
 /// A link by which packets from outside the cluster may arrive.
@@ -42,12 +44,23 @@ pub struct LoopbackRouting {
     pub opened_by_host: Vec<String>,
 }
 
+/// How much of the kernel's SYN proxy is in the table.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CookieRules {
+    #[default]
+    Absent,
+    /// Only what the connections need that began with a cookie.
+    ForOpenConnections,
+    All,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeView {
     pub rules: NodeRules,
     pub host: HostView,
     pub sources: ClusterSources,
     pub node_port_addresses: Ranges,
+    pub cookie_rules: CookieRules,
 }
 
 pub fn loopback(family: Family) -> IpNet {
@@ -68,6 +81,7 @@ impl NodeView {
         Self {
             sources: cluster_sources(&rules, &host),
             node_port_addresses: host.node_port_addresses(&rules),
+            cookie_rules: CookieRules::Absent,
             rules,
             host,
         }

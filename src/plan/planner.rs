@@ -10,6 +10,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::balance::{self, Resolution};
+use super::limiters::Limiters;
 use super::limits::{FRONTEND_WEIGHT, HEAVIEST, MOST_BACKENDS};
 use super::ports::{self, PortGroup, Target};
 use super::selection::{self, Candidate, Chosen, Supply};
@@ -56,6 +57,7 @@ impl Cluster {
         }
         let planner = Planner {
             cluster: self,
+            limiters: Limiters::new(self, id, &mut plan),
             id,
             service,
             supplies: self.supplies(id),
@@ -71,6 +73,7 @@ impl Cluster {
 
 struct Planner<'a> {
     cluster: &'a Cluster,
+    limiters: Limiters<'a>,
     id: &'a ObjectId,
     service: &'a Service,
     supplies: Vec<Supply<'a>>,
@@ -124,6 +127,12 @@ impl Planner<'_> {
         for ((section, group), choice) in groups.zip(choices) {
             self.fill(section, group, &choice);
         }
+        let defence = self.cluster.defences.get(self.id).cloned();
+        self.plan.flood = defence.unwrap_or_default().apply(
+            (self.service, self.cluster.settings()),
+            &mut self.plan.frontends,
+            &mut self.plan.problems,
+        );
         self.plan
     }
 
@@ -181,6 +190,7 @@ impl Planner<'_> {
                         _ => service.external_policy == TrafficPolicy::Cluster,
                     },
                     guard: guard.cloned(),
+                    limiter: self.limiters.on(&key, kind, service.ports[port].key()),
                     ..Frontend::new(key, kind)
                 });
             }

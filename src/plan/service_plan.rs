@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::Frontend;
+use super::{Flood, Frontend, Shedding};
 use crate::firewall::{Guard, SourceRules};
-use crate::model::{Lapse, PerFamily, Problem};
+use crate::model::{Lapse, PerFamily, Problem, source_of};
 
 /// The default is the plan of a Service that is gone.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -26,12 +26,33 @@ pub struct Plan {
     pub no_local_external: PerFamily<u32>,
     /// `--service-metrics` selects it.
     pub counted: bool,
+    /// `None` unless it is under one.
+    pub flood: Option<Box<Flood>>,
     /// Set by [`Plan::close`].
     pub closed: bool,
     pub problems: Vec<Problem>,
 }
 
 impl Plan {
+    pub fn has_cookies(&self) -> bool {
+        self.frontends.iter().any(|it| it.cookies.is_some())
+    }
+
+    pub fn shedding(&self) -> Shedding {
+        let shedding = self.flood.as_ref().and_then(|flood| flood.shedding);
+        shedding.unwrap_or_default()
+    }
+
+    /// Whether a new connection from outside is dropped for want of room in conntrack.
+    pub fn turns_away(&self, client: IpAddr) -> bool {
+        let is_heavy = |flood: &Flood| flood.heavy_sources.contains(&source_of(client));
+        match self.shedding() {
+            Shedding::Nobody => false,
+            Shedding::HeavySources => self.flood.as_deref().is_some_and(is_heavy),
+            Shedding::NewClients => true,
+        }
+    }
+
     /// Keeps the frontends, but admits and forwards nothing. Were they simply removed, another
     /// program's rule for the same address could let in what the guard kept out.
     pub fn close(&mut self) {

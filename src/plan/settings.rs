@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::firewall::SourceRangeMode;
-use crate::model::{PerFamily, Pick, Selector};
+use crate::model::{LimitKind, PerFamily, Pick, Selector};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -25,6 +25,12 @@ pub struct Settings {
     pub default_pick: Pick,
     /// The kernel cannot hash, so there is neither affinity nor any pick but the random one.
     pub kernel_lacks_hashing: bool,
+    /// The kinds of limit that the kernel cannot enforce, each with the build option that it lacks.
+    pub unenforceable_limits: Vec<(LimitKind, &'static str)>,
+    /// Set on a node that cannot answer with SYN cookies.
+    pub why_no_cookies: Option<&'static str>,
+    /// The TCP window scale of a server that leaves its buffers to this node's kernel.
+    pub window_scale: u8,
     /// The feature gate `AllowServiceExternalIPs` is off.
     pub ignores_external_ips: bool,
     /// Which Services have their connections counted.

@@ -5,6 +5,7 @@
 //! take all that [`Reconciler::poll_command`] and [`Reconciler::poll_fact`] give.
 
 mod clock;
+mod floods;
 mod inbox;
 mod list_moves;
 mod outcomes;
@@ -23,6 +24,7 @@ use foldhash::{HashMap, HashSet};
 
 pub use protocol::{Command, Fact, PinPurpose, Refusal, RepairCause, Transition};
 
+use crate::flood::{FloodWatch, Survey, Vigilance};
 use crate::model::{Backoff, Change, Kind, ListName, ObjectId};
 use crate::plan::{Cluster, HostView, NodeView, Plan, Settings, Touched};
 use crate::table::{Epoch, Options};
@@ -83,6 +85,8 @@ struct News {
     /// The digest of the lists and policies may differ.
     firewall: bool,
     lists: BTreeSet<ListName>,
+    /// Those whose own objects differ.
+    services: Vec<Arc<ObjectId>>,
 }
 
 /// What the ruleset has been told, and the kernel has not acknowledged yet.
@@ -105,6 +109,12 @@ pub struct Reconciler {
     options: Options,
     cluster: Cluster,
     host: HostView,
+    /// As the ruleset was last told. `None` before the first round.
+    node: Option<Arc<NodeView>>,
+    floods: FloodWatch,
+    early_survey: Option<Survey>,
+    /// As the latest [`Command::SetVigilance`] had it.
+    vigilance: Vigilance,
     clock: Clock,
     list_moves: ListMoves,
     inbox: Inbox,
@@ -143,6 +153,10 @@ impl Reconciler {
             options,
             cluster: Cluster::new(settings, options.ipv6, clock.time()),
             host,
+            node: None,
+            floods: FloodWatch::default(),
+            early_survey: None,
+            vigilance: Vigilance::default(),
             clock,
             list_moves: ListMoves::default(),
             inbox: Inbox::default(),
@@ -221,6 +235,9 @@ impl Reconciler {
         for (kind, id) in touched.objects {
             self.news.node |= matches!(kind, Kind::Node | Kind::PeerNode | Kind::ServiceCidr);
             self.news.firewall |= kind == Kind::SourceRangePolicy;
+            self.news
+                .services
+                .extend((kind == Kind::Service).then(|| id.clone()));
             self.facts.push_back(Fact::ObjectChanged(kind, id));
         }
     }

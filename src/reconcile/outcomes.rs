@@ -32,6 +32,7 @@ impl Reconciler {
                 return self.commands.push_back(Command::Remove(vec![table]));
             }
         };
+        self.adopt_cookies(&found, now);
         self.repairs.handle_read(found.generation, now);
         let format1 = format1::TABLES.into_iter().filter(|_| found.has_format1);
         let predecessors = predecessor.into_iter().chain(format1).collect();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::firewall::ListState;
+use crate::flood::Vigilance;
 use crate::model::{FrontendKey, Kind, ListName, ObjectId};
 use crate::plan::{Frontend, NodeView, Plan};
 use crate::table::Retiming;
@@ -34,6 +35,8 @@ pub enum Command {
     SetPlan(Arc<ObjectId>, Arc<Plan>),
     SetList(ListName, ListState),
     SetNode(Arc<NodeView>),
+    /// What the surveys for `handle_survey` must do from now on.
+    SetVigilance(Vigilance),
 }
 
 #[derive(Debug, Clone)]

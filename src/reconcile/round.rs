@@ -62,7 +62,10 @@ impl Reconciler {
         for change in self.inbox.take_next().unwrap_or_default() {
             self.take_in(change);
         }
-        self.take_news();
+        self.take_news(now);
+        if let Some(survey) = self.early_survey.take() {
+            self.handle_survey(survey, now);
+        }
         self.request_chores(now);
         let Kernel::Known(known) = &mut self.kernel else {
             return;
@@ -98,8 +101,9 @@ impl Reconciler {
         }
     }
 
-    fn take_news(&mut self) {
+    fn take_news(&mut self, now: Instant) {
         self.revise();
+        self.follow_edited_services(now);
         let Kernel::Known(known) = &mut self.kernel else {
             return;
         };
@@ -115,7 +119,11 @@ impl Reconciler {
                 .or_insert(ruleset.epoch() + 1);
         }
         if std::mem::take(&mut self.news.node) {
-            let node = Arc::new(NodeView::new(self.cluster.node_rules(), self.host.clone()));
+            let node = Arc::new(NodeView {
+                cookie_rules: self.floods.cookie_rules(),
+                ..NodeView::new(self.cluster.node_rules(), self.host.clone())
+            });
+            self.node = Some(node.clone());
             ruleset.set_node(NodeView::clone(&node));
             self.commands.push_back(Command::SetNode(node.clone()));
             self.unacknowledged.node = Some(node);

@@ -1,14 +1,23 @@
 //! What the kernel counts for each Service. An *account* is the id under which it does.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use compact_str::format_compact;
 use foldhash::{HashMap, HashSet};
 
 use super::base::register::{self, Id, REGISTER};
-use super::base::{Declaration, Edits, Ids, MOST_METERS, ReadBack, SetName};
+use super::base::{
+    Column, Declaration, Edits, Feature, Ids, KeyKind, Layout, MOST_METERS, ReadBack, SetName,
+};
 use crate::model::ObjectId;
-use crate::wire::nft::{SetDump, SetKind};
+use crate::wire::nft::{Limit, Rule, SetDump, SetKind};
+
+/// The nfnetlink_log group for packets that are over a limit, or are turned away.
+pub const LIMITED_LOG_GROUP: u16 = 10257;
+const LIMITED_LOG_ALLOWANCES: &str = "limited-log-allowances";
+/// The short life of a bucket lets a changed rate take hold.
+pub(super) const BUCKET_LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Counter {
@@ -18,15 +27,29 @@ pub enum Counter {
     Connections,
     NoBackend,
     PinsRefused,
+    RateLimited,
+    ConnectionLimited,
+    /// Over a limit of either kind that is only audited.
+    LimitAudited,
+    /// For want of room in conntrack.
+    TurnedAway,
+    CookiesSent,
+    CookiesAccepted,
 }
 
 impl Counter {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 11] = [
         Self::Denied,
         Self::Audited,
         Self::Connections,
         Self::NoBackend,
         Self::PinsRefused,
+        Self::RateLimited,
+        Self::ConnectionLimited,
+        Self::LimitAudited,
+        Self::TurnedAway,
+        Self::CookiesSent,
+        Self::CookiesAccepted,
     ];
     pub const OF_GUARDS: [Self; 2] = [Self::Denied, Self::Audited];
 
@@ -38,6 +61,12 @@ impl Counter {
             Self::Connections => "connections",
             Self::NoBackend => "no-backend",
             Self::PinsRefused => "pins-refused",
+            Self::RateLimited => "rate-limited",
+            Self::ConnectionLimited => "connection-limited",
+            Self::LimitAudited => "limit-audited",
+            Self::TurnedAway => "turned-away",
+            Self::CookiesSent => "cookies-sent",
+            Self::CookiesAccepted => "cookies-accepted",
         }
     }
 
@@ -52,11 +81,42 @@ pub type Counts = HashMap<ObjectId, [Option<(u64, u64)>; Counter::ALL.len()]>;
 pub fn declarations() -> Vec<Declaration> {
     let counters = Counter::ALL.map(|it| Declaration::new(it.name(), REGISTER, SetKind::Counters));
     let mut sets = Vec::from(counters);
-    for counter in Counter::OF_GUARDS {
-        let meters = Declaration::dynamic(counter.log_allowances(), REGISTER, MOST_METERS, &[]);
-        sets.push(meters.by_account());
+    let of_guards = Counter::OF_GUARDS.map(Counter::log_allowances);
+    for name in of_guards.into_iter().chain([LIMITED_LOG_ALLOWANCES.into()]) {
+        sets.push(Declaration::dynamic(name, REGISTER, MOST_METERS, &[]).by_account());
     }
     sets
+}
+
+/// Makes the rule count its packet for the frontend's Service, if that has this counter.
+pub fn count(rule: Rule, kind: KeyKind, counter: Counter) -> Rule {
+    (rule.family(kind.family))
+        .priority_from(&kind.fields(), &Column::Account.map(kind))
+        .in_set(REGISTER, counter.name())
+}
+
+impl Layout<'_> {
+    /// A match for the packets that the account in the register may still log in this second.
+    /// `None` if none is logged, or the kernel cannot tell.
+    pub fn within_log_rate(&self, allowances: &str) -> Option<Rule> {
+        let rate = self.options.denial_log_rate;
+        let limit = Limit {
+            rate,
+            unit: Duration::from_secs(1),
+            burst: rate,
+            over: false,
+        };
+        (rate > 0 && self.options.has(Feature::Log) && self.options.has(Feature::Limit))
+            .then(|| Rule::new().metered(REGISTER, allowances, BUCKET_LIFETIME, limit))
+    }
+
+    /// Counts a packet for the account in the register, and logs a few under the counter's name.
+    pub fn count_and_log(&self, counter: Counter) -> Vec<Rule> {
+        let mut rules = vec![Rule::new().in_set(REGISTER, counter.name())];
+        let sampled = self.within_log_rate(LIMITED_LOG_ALLOWANCES);
+        rules.extend(sampled.map(|rule| rule.log_as(counter.name(), LIMITED_LOG_GROUP)));
+        rules
+    }
 }
 
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 
 use super::base::{Edits, ReadBack, SetName, parse_backend};
-use super::{affinity, frontends, guard, masquerade};
+use super::{affinity, defence, frontends, guard, masquerade};
 use crate::model::{Backend, Family, Protocol};
 use crate::wire::address;
 use crate::wire::nft::Key;
@@ -17,6 +17,8 @@ pub enum SharedAddress {
     StickyBackend(IpAddr),
     TcpBackend(Backend),
     HealthCheckPort(u16),
+    /// The first address of the source.
+    HeavySource(IpAddr),
     /// Sorts last, since it has the address's other ports refused, and so must follow the frontends.
     ClusterIp(IpAddr),
 }
@@ -30,6 +32,7 @@ impl SharedAddress {
                 Key::from(it).address(it),
             ),
             Self::StickyBackend(it) => (affinity::sticky_backends(Family::of(it)), it.into()),
+            Self::HeavySource(it) => (defence::heavy_sources(Family::of(it)), it.into()),
             Self::HealthCheckPort(it) => (
                 masquerade::HEALTH_CHECK_PORTS.into(),
                 Key::default().protocol(Protocol::Tcp).port(it),
@@ -66,6 +69,9 @@ impl SharedAddresses {
             });
             read(&affinity::sticky_backends(family), |key| {
                 address(key).map(SharedAddress::StickyBackend)
+            });
+            read(&defence::heavy_sources(family), |key| {
+                address(key).map(SharedAddress::HeavySource)
             });
             read(&guard::tcp_backends(family), |key| {
                 parse_backend(key).map(SharedAddress::TcpBackend)

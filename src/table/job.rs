@@ -14,10 +14,10 @@ use super::addresses::SharedAddress;
 use super::affinity::{Pinnable, pinnable};
 use super::base::register::{ID_BITS, Id, flag};
 use super::base::{Column, Columns, Edits, Epoch, Progress, ROOM_FOR_A_STEP, RouteKind, finish};
-use super::guard::Filter;
+use super::guard::{Filter, LimiterChain, OUTSIDERS_ONLY, OwnSets, SourceChain};
 use super::ruleset::Ruleset;
 use super::target::{Destination, Target, WantedFrontend};
-use crate::model::{FrontendKey, ObjectId};
+use crate::model::{Family, FrontendKey, ObjectId};
 use crate::plan::Plan;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,6 +80,7 @@ pub struct Job {
     /// What the job keeps from being collected, by the address of the filter.
     filters: HashMap<usize, (Arc<Filter>, Id)>,
     timeouts: Vec<u32>,
+    limiters: HashMap<(Family, LimiterChain), Id>,
     /// By the old filter and the address of the new one.
     interim_filters: HashMap<(Id, usize), Arc<Filter>>,
     unwanted_addresses: Vec<SharedAddress>,
@@ -114,6 +115,7 @@ impl Job {
             pools: Vec::new(),
             filters: HashMap::default(),
             timeouts: Vec::new(),
+            limiters: HashMap::default(),
             interim_filters: HashMap::default(),
             unwanted_addresses: Vec::new(),
             removed: Vec::new(),
@@ -164,6 +166,9 @@ impl Job {
         }
         for (_, (_, id)) in self.filters.drain() {
             ruleset.filters.release(id, now);
+        }
+        for (_, id) in self.limiters.drain() {
+            ruleset.filters.chains.store.release(&id, now);
         }
         for timeout in self.timeouts.drain(..) {
             ruleset.affinity.timeouts.release(timeout, now);
@@ -400,6 +405,7 @@ impl Job {
         let frontend = &self.target.frontends[self.cursor];
         let key = frontend.key;
         let affinity = frontend.affinity;
+        let limiter = frontend.limiter.clone();
         let old = ruleset.frontends.columns(&key);
         let mut new = Columns::default();
         new[Column::Extras] = frontend.extras;
@@ -409,6 +415,16 @@ impl Job {
         if let Some(filter) = frontend.filter.clone() {
             new[Column::Filter] = old[Column::Filter];
             finish!(self.use_filter(&filter, &mut new, ruleset, edits));
+        }
+        if let Some((chain, outsiders_only)) = limiter {
+            let id = self.acquire_limiter(key.family(), chain, ruleset);
+            let sets = &mut ruleset.interval_sets;
+            finish!(ruleset.filters.chains.write(id, self.began, sets, edits));
+            new[Column::Limiter] = if outsiders_only {
+                id | OUTSIDERS_ONLY
+            } else {
+                id
+            };
         }
         if let Some((port, timeout)) = affinity {
             finish!(self.use_timeout(timeout, ruleset, edits));
@@ -428,6 +444,22 @@ impl Job {
         }
         ruleset.write_frontend(&key, new, edits);
         Progress::Done
+    }
+
+    fn acquire_limiter(
+        &mut self,
+        family: Family,
+        chain: LimiterChain,
+        ruleset: &mut Ruleset,
+    ) -> Id {
+        *(self.limiters.entry((family, chain))).or_insert_with_key(|(_, chain)| {
+            ruleset.filters.chains.acquire(
+                (family, SourceChain::Limiter(chain.clone())),
+                &OwnSets::new(),
+                &mut ruleset.ids,
+                &mut ruleset.interval_sets,
+            )
+        })
     }
 
     fn use_timeout(&mut self, timeout: u32, ruleset: &mut Ruleset, edits: &mut Edits) -> Progress {

@@ -14,12 +14,15 @@ use super::addresses::SharedAddresses;
 use super::affinity::{InheritedPin, PinLookup, PinnableBackends, Timeouts};
 use super::balancing::Pools;
 use super::base::{Column, Columns, Declaration, FIRST_EPOCH, Options, ReadBack, SetName, TABLES};
+use super::defence::found_cookies;
 use super::frontends::Frontends;
 use super::guard::Filters;
 use super::interval_sets::{IntervalSets, ParsedName, Part};
 use super::ruleset::{AffinityState, Clock, Ruleset, ServiceState};
 use super::structure::{Structure, declarations};
 use crate::firewall::KeptRestrictions;
+use crate::model::FrontendKey;
+use crate::plan::Cookies;
 use crate::wire::nft::{Field, SetDump, Table, TableDump};
 
 /// What the kernel holds of ours, and what earlier proxies left that is worth keeping.
@@ -114,16 +117,27 @@ fn is_usable(dump: &TableDump, options: Options) -> bool {
 }
 
 impl Found {
+    /// Whether open connections may depend on a SYN proxy in either table, and the frontends that
+    /// have cookies.
+    pub fn cookies(&self) -> (bool, Vec<(FrontendKey, Cookies)>) {
+        let (mut has_proxy, mut frontends) = (false, Vec::new());
+        for (has_one, found) in self.tables.iter().flatten().map(found_cookies) {
+            has_proxy |= has_one;
+            frontends.extend(found);
+        }
+        (has_proxy, frontends)
+    }
+
     /// What either table enforces, whether or not it is the one that will be used.
     pub fn kept_restrictions(&self, options: Options, now: Timestamp) -> KeptRestrictions {
         let mut kept = KeptRestrictions::default();
         for (table, dump) in TABLES.into_iter().zip(&self.tables) {
             let ruleset = Ruleset::read_back(options, table, dump.clone());
             let entries = ruleset.frontends.entries.iter();
-            let filters = entries.map(|(&frontend, it)| (frontend, it.columns[Column::Filter]));
+            let columns = entries.map(|(&frontend, it)| (frontend, it.columns));
             ruleset
                 .filters
-                .add_to_kept(filters, &self.lists, now, &mut kept);
+                .add_to_kept(columns, &self.lists, now, &mut kept);
         }
         kept
     }

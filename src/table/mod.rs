@@ -1,14 +1,15 @@
 //! The table's layout, what the table holds, and the edits that bring it to a plan. Does no I/O.
 //!
 //! Each feature is one module, with its sets, its rules, what it has written and how it reads that
-//! back: [`guard`], [`balancing`], [`affinity`], [`masquerade`] and [`accounts`]. They meet in
-//! [`frontends`], and are built from what [`base`] offers.
+//! back: [`guard`], [`balancing`], [`affinity`], [`masquerade`], [`defence`] and [`accounts`].
+//! They meet in [`frontends`], and are built from what [`base`] offers.
 
 mod accounts;
 mod addresses;
 mod affinity;
 mod balancing;
 mod base;
+mod defence;
 pub mod format1;
 mod frontends;
 mod guard;
@@ -23,12 +24,13 @@ mod sources;
 mod structure;
 mod target;
 
-pub use accounts::{Counter, Counts, read_counter};
+pub use accounts::{Counter, Counts, LIMITED_LOG_GROUP, read_counter};
 pub use affinity::{InheritedPin, PINS, PinLookup, Retiming, copy_pins};
 pub use base::{
     BUDGET, Edits, Epoch, FIRST_EPOCH, FORMAT, Feature, KeyKind, MissingFeatures, Options,
     Progress, TABLE, TABLES, frontend_key,
 };
+pub use defence::largest_segment;
 pub use guard::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, EarlyHook};
 pub use interval_sets::holds_list;
 pub use job::Job;

@@ -39,10 +39,15 @@ impl Feature {
             Self::Reject => Rule::new().reject(),
             Self::ConnectionMark => Rule::new().is(Field::ConnectionMark, &zero),
             Self::ConnectionZone => Rule::new().is(Field::ConnectionZone, &zero[..2]),
+            Self::ConnectionCount => Rule::new().has_at_most_open(&[Field::Priority], NAME, 1),
+            Self::SynProxy => Rule::new().syn_proxy(1460, 0),
         };
-        let meter = SetKind::Dynamic {
-            size: 1,
-            value: &[],
+        let meter = match self {
+            Self::ConnectionCount => SetKind::OpenConnections { size: 1 },
+            _ => SetKind::Dynamic {
+                size: 1,
+                value: &[],
+            },
         };
         let mut batch = Batch::default();
         batch.add_table(TABLE);

@@ -11,6 +11,7 @@ use super::accounts::Accounts;
 use super::addresses::{SharedAddress, SharedAddresses};
 use super::affinity::{self, InheritedPins, PinnableBackends, Retiming, Timeouts};
 use super::balancing::Pools;
+use super::base::register::ID_BITS;
 use super::base::{
     Column, Columns, Edits, Epoch, Ids, Options, Progress, ROOM_FOR_A_STEP, RouteKind, Trash,
     finish,
@@ -242,6 +243,9 @@ impl Ruleset {
         }
         self.filters.share(new[Column::Filter]);
         self.filters.release(old[Column::Filter], now);
+        let chains = &mut self.filters.chains.store;
+        chains.acquire(&(new[Column::Limiter] & ID_BITS));
+        chains.release(&(old[Column::Limiter] & ID_BITS), now);
         self.affinity.timeouts.share(new[Column::StickyTimeout]);
         self.affinity
             .timeouts

@@ -10,7 +10,7 @@ use super::base::{
 };
 use super::guard::HOOK_CHAIN;
 use super::interval_sets::{IntervalSets, ParsedName, PatchedSet};
-use super::{accounts, affinity, balancing, frontends, guard, masquerade, sources};
+use super::{accounts, affinity, balancing, defence, frontends, guard, masquerade, sources};
 use crate::model::{Family, PerFamily};
 use crate::plan::NodeView;
 use crate::wire::nft::{ChainDump, TableDump};
@@ -21,6 +21,8 @@ pub fn declarations() -> Vec<Declaration> {
         frontends::declarations(),
         balancing::declarations(),
         guard::declarations(),
+        guard::limit_declarations(),
+        defence::declarations(),
         affinity::declarations(),
         masquerade::declarations(),
         accounts::declarations(),
@@ -47,6 +49,7 @@ pub fn shared_chains(options: Options, node: &NodeView, node_sets: &NodeSetVersi
     layout.after_routing();
     layout.frontends();
     layout.unserved();
+    layout.cookies_after_routing();
     layout.chains
 }
 

@@ -9,9 +9,10 @@ use super::accounts::Counter;
 use super::addresses::SharedAddress;
 use super::affinity::sticky_port;
 use super::balancing::PoolContent;
-use super::base::RouteKind;
 use super::base::register::{DROP, REJECT, TAG, extras, flag};
-use super::guard::{CompiledGuard, Filter, Filters, OwnSets};
+use super::base::{Feature, RouteKind};
+use super::defence;
+use super::guard::{CompiledGuard, Filter, Filters, LimiterChain, OwnSets};
 use super::ruleset::Ruleset;
 use crate::firewall::Guard;
 use crate::model::{Backend, Family, FrontendKey, FrontendKind, ObjectId, Protocol};
@@ -36,6 +37,8 @@ pub struct WantedFrontend {
     pub affinity: Option<(u32, u32)>,
     /// As the register holds them, or zero if it has none.
     pub extras: u32,
+    /// With whether it is for outsiders only.
+    pub limiter: Option<(LimiterChain, bool)>,
 }
 
 impl WantedFrontend {
@@ -65,6 +68,7 @@ type PoolIdentity = (Protocol, *const Backend, Option<*const SlotTable>);
 
 struct Builder<'a> {
     filters: &'a mut Filters,
+    hashes: bool,
     target: Target,
     pools_by_identity: HashMap<PoolIdentity, usize>,
     pools_by_content: HashMap<PoolContent, usize>,
@@ -77,13 +81,14 @@ impl Target {
         let mut builder = Builder {
             earlier_guards: std::mem::take(&mut ruleset.service(service).guards),
             filters: &mut ruleset.filters,
+            hashes: ruleset.options.has(Feature::Hash),
             target: Self::default(),
             pools_by_identity: HashMap::default(),
             pools_by_content: HashMap::default(),
             guards: Vec::new(),
         };
         for frontend in &plan.frontends {
-            builder.add(frontend, plan.counted);
+            builder.add(frontend, plan);
         }
         let Builder {
             mut target,
@@ -117,6 +122,8 @@ impl Target {
             let port = plan.health_check_port.map(SharedAddress::HealthCheckPort);
             target.addresses.extend(port);
         }
+        let heavy = plan.flood.iter().flat_map(|flood| &flood.heavy_sources);
+        (target.addresses).extend(heavy.map(|it| SharedAddress::HeavySource(it.addr())));
         target.addresses.sort_unstable();
         target.addresses.dedup();
         target
@@ -124,7 +131,8 @@ impl Target {
 }
 
 impl Builder<'_> {
-    fn add(&mut self, frontend: &Frontend, counted: bool) {
+    fn add(&mut self, frontend: &Frontend, plan: &Plan) {
+        let counted = plan.counted;
         let filter = frontend
             .guard
             .as_ref()
@@ -132,7 +140,11 @@ impl Builder<'_> {
         let filter = filter.filter(|filter| !filter.admits_everyone());
         let is_cluster_ip = frontend.kind == FrontendKind::ClusterIp;
         let set = |flag: u32, condition: bool| if condition { flag } else { 0 };
-        let extras = set(TAG | extras::COUNTED, counted);
+        let limited = frontend.limiter.is_some();
+        let extras = set(extras::COUNTED, counted)
+            | set(extras::LIMITED, limited)
+            | defence::extras_of(frontend, plan.shedding());
+        let extras = set(TAG | extras, extras != 0);
         let sticky = set(flag::STICKY, frontend.affinity.is_some());
         let flags = sticky
             | set(flag::GUARDED, filter.is_some())
@@ -158,6 +170,15 @@ impl Builder<'_> {
             (Counter::Connections, counted),
             (Counter::NoBackend, counted),
             (Counter::PinsRefused, frontend.affinity.is_some()),
+            (Counter::RateLimited, limited),
+            (Counter::ConnectionLimited, limited),
+            (Counter::LimitAudited, limited),
+            (
+                Counter::TurnedAway,
+                plan.flood.as_ref().is_some_and(|it| it.shedding.is_some()),
+            ),
+            (Counter::CookiesSent, frontend.cookies.is_some()),
+            (Counter::CookiesAccepted, frontend.cookies.is_some()),
         ];
         for (counter, wanted) in counters {
             self.target.counters[counter as usize] |= wanted;
@@ -172,6 +193,8 @@ impl Builder<'_> {
             filter,
             routes: [Some(cluster), local],
             extras,
+            limiter: (frontend.limiter.as_ref())
+                .map(|it| (LimiterChain::compile(it, self.hashes), it.outsiders_only)),
             affinity: frontend
                 .affinity
                 .map(|it| (sticky_port(&it), TAG | it.timeout_seconds)),

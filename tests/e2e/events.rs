@@ -6,7 +6,7 @@ use crate::api::relay::{Relay, Trick};
 use crate::rig::api_server::{asset, path_of};
 use crate::rig::*;
 
-fn events_on(api: &ApiServer, name: &str) -> Vec<Value> {
+pub fn events_on(api: &ApiServer, name: &str) -> Vec<Value> {
     let path =
         format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}");
     let mut events = api.get(&path)["items"].as_array().unwrap().clone();

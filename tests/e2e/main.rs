@@ -16,6 +16,7 @@ mod exposure;
 mod faults;
 mod feed;
 mod field;
+mod floods;
 mod health;
 mod ingress;
 mod kernels;

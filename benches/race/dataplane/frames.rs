@@ -47,8 +47,8 @@ impl<'a> Wire<'a> {
             .run(|| Socket::new(Domain::PACKET, Type::RAW, None));
         Self {
             socket: socket.unwrap(),
-            from: link_address(&lab.switch, &port),
-            to: link_address(&lab.node().netns, "eth0").addr().unwrap(),
+            from: lab.switch.link_address(&port),
+            to: lab.node().netns.link_address("eth0").addr().unwrap(),
             far_end,
         }
     }
@@ -97,13 +97,4 @@ impl<'a> Wire<'a> {
         let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
         words.nth(1).unwrap().parse().unwrap()
     }
-}
-
-fn link_address(netns: &Netns, name: &str) -> LinkAddr {
-    netns.run(|| {
-        let addresses = nix::ifaddrs::getifaddrs().unwrap();
-        let mut named = addresses.filter(|it| it.interface_name == name);
-        let found = named.find_map(|it| it.address?.as_link_addr().copied());
-        found.unwrap_or_else(|| panic!("no interface {name}"))
-    })
 }

@@ -182,9 +182,7 @@ impl<'a> Lane<'a> {
     }
 
     pub fn conntrack_entries(&self) -> f64 {
-        let read = || std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count");
-        let count = self.lab.node().netns.run(read);
-        count.unwrap().trim().parse().unwrap()
+        self.lab.node().netns.conntrack_entries().into()
     }
 
     /// A connection from outside through the guarded Service, in segments of the wire's size.

@@ -59,6 +59,10 @@ spec:
         .filter(key, ![variables.now[key].findAll(r'[^,\n]+').map(name, name.trim()).filter(name, name != '')].all(names,
           size(names) > 0 && size(names) <= 32
           && names.all(name, size(name) <= 253 && name.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'))))
+  - name: badLimitKeys
+    expression: >-
+      ['kube-sluice/source-rate-limit', 'kube-sluice/source-connection-limit']
+        .filter(key, key in variables.changed && !variables.now[key].trim().matches(r'^\+?0*([1-9][0-9]{0,4}|100000)$'))
   # Cilium's annotation counts only where ours is absent.
   - name: balancingKey
     expression: "'kube-sluice/load-balancing' in variables.now ? 'kube-sluice/load-balancing' : 'service.cilium.io/lb-algorithm'"
@@ -103,6 +107,12 @@ spec:
   - expression: size(variables.badListKeys) == 0
     messageExpression: >-
       'metadata.annotations[' + variables.badListKeys[0] + '] must be the names of up to 32 SourceRangeLists, with commas between them'
+  - expression: size(variables.badLimitKeys) == 0
+    messageExpression: "'metadata.annotations[' + variables.badLimitKeys[0] + '] must be a whole number from 1 to 100000'"
+  - expression: >-
+      !('kube-sluice/syn-cookies' in variables.changed)
+      || variables.now['kube-sluice/syn-cookies'] in ['auto', 'on', 'off']
+    message: metadata.annotations[kube-sluice/syn-cookies] must be auto, on or off
   - expression: >-
       !(variables.balancingKey in variables.changed)
       || variables.now[variables.balancingKey] in ['random', 'source-hash', 'maglev']

@@ -3,7 +3,8 @@
 mod advice;
 mod finding;
 mod github;
-pub mod migration;
+mod limits;
+pub(super) mod migration;
 mod open_doors;
 mod overridden;
 mod relations;

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use super::open_doors::OpenDoors;
 use super::subject::Subject;
 use super::tally::Tally;
-use super::{Args, migration, overridden};
+use super::{Args, limits, migration, overridden};
 use crate::cli::repository::balancer_address::{self, AskedAddresses, INGRESS};
 use crate::cli::repository::{Certainty, Sketch};
 use crate::cli::selectors::Selectable;
@@ -155,6 +155,7 @@ impl<'a> Relations<'a> {
             let mut problems = cluster.problems(*kind, id);
             if let Some(service) = cluster.service(id).filter(|_| *kind == Kind::Service) {
                 found.extend(addresses_in_networks(&networks, &root));
+                found.extend(limits::of_service(&cluster, id, &root));
                 problems = planning_problems(&cluster, id, &root);
                 problems.extend(overridden::ranges(&cluster, &cluster_sources, id, service));
                 if self.args.cluster {

@@ -57,6 +57,17 @@ pub fn nftables(ipv6: bool) -> Finding {
     }
 }
 
+pub fn syn_cookies(ipv6: bool) -> Finding {
+    match crate::dataplane::probe(ipv6).map(crate::dataplane::why_no_cookies) {
+        Err(_) => Finding::skipped("the kernel refuses the daemon's rules"),
+        Ok(None) => Finding::ok("a SYN flood can be answered with cookies"),
+        Ok(Some(why)) => Finding::warning(
+            format!("this node cannot answer with SYN cookies, because {why}"),
+            "change that; until then a flooded Service turns its honest clients away too",
+        ),
+    }
+}
+
 /// Either way a restriction fails closed, so no outcome is a warning.
 pub fn ownership(wanted: bool) -> Finding {
     let exposed = "other programs can change or flush the daemon's table until it is repaired";

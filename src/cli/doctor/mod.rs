@@ -123,6 +123,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             "ownership",
             if_privileged(&|| kernel::ownership(config.own_tables)),
         ),
+        (
+            "syn-cookies",
+            if_privileged(&|| kernel::syn_cookies(host.ipv6)),
+        ),
         ("conntrack", if_privileged(&kernel::conntrack)),
         ("ingress-hook", if_privileged(&early_drop)),
         ("offload", if_privileged(&offload)),

@@ -50,6 +50,11 @@ pub fn write(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
     let matched = trace.frontend.as_ref().map(frontend).unwrap_or_default();
     section(out, "To", [dialled(answer.to, answer.protocol) + &matched])?;
     sources(out, answer)?;
+    let limits = trace.limits.iter().map(|it| format!("on each node, {it}"));
+    section(out, "Limits", limits)?;
+    let cookie =
+        "the node answers the SYN, and only a client that returns its cookie gets a backend";
+    section(out, "Cookie", trace.syn_cookie.then(|| cookie.into()))?;
     if let Some(matched) = &trace.frontend {
         section(out, "Backends", backends(trace, matched))?;
         section(out, "Left out", left_out(trace))?;
@@ -111,6 +116,7 @@ fn cause(cause: Cause) -> &'static str {
     match cause {
         Cause::HasBackends => "the connection goes to a backend",
         Cause::SourceRanges => "the source ranges refuse this client",
+        Cause::TurnedAway => "the Service crowds conntrack, so this client is turned away for now",
         Cause::NoEndpoints => "the Service has no usable endpoint for this port",
         Cause::ServiceClosed => "the Service takes no connections, as its problems say",
         Cause::NoLocalEndpoints => {
@@ -239,7 +245,8 @@ fn named_ground(judgement: &Judgement, source: IpAddr) -> String {
 
 fn backends(trace: &Trace, matched: &Match) -> Vec<String> {
     let mut lines = vec![addresses(&Vec::from_iter(&trace.backends))];
-    if trace.reason == Cause::SourceRanges && !trace.backends.is_empty() {
+    if matches!(trace.reason, Cause::SourceRanges | Cause::TurnedAway) && !trace.backends.is_empty()
+    {
         lines[0] += ", were it admitted";
     }
     if matched.local_only {

@@ -12,7 +12,7 @@ use super::objects::Objects;
 use super::place::{Door, Place, places};
 use crate::cli::enforcement::Proxy;
 use crate::cli::repository::{Allocator, Sketch};
-use crate::firewall::{AppliedRule, Role};
+use crate::firewall::{AppliedLimit, AppliedRule, Role};
 use crate::model::{
     Action, AddressSet, Change, Family, FrontendKind, Kind, Object, Scope, Service,
 };
@@ -29,6 +29,7 @@ pub struct Exposed {
     pub side_door: Option<SideDoor>,
     pub why: Vec<String>,
     rules: Vec<AppliedRule>,
+    limits: Vec<AppliedLimit>,
     /// Set if the Service is only asked for in Helm values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<Rc<FromValues>>,
@@ -145,16 +146,25 @@ impl Judge<'_> {
             let side_door = self.side_door(service, &place, &guarded);
             (guarded, side_door)
         };
+        let limits = if place.is_proxied {
+            Vec::new()
+        } else {
+            grounds.limits()
+        };
         let mut why = match self.from {
             Some(from) if Family::of(from) == place.family && !audience.admits(from) => {
                 grounds.for_refusing(from)
             }
-            _ => grounds.in_general(),
+            _ => {
+                let limits = limits.iter().map(|it| format!("from each source {it}"));
+                grounds.in_general().into_iter().chain(limits).collect()
+            }
         };
         why.extend(known.values.iter().flat_map(|it| it.in_words()));
         Exposed {
             values: known.values.clone(),
             rules: grounds.rules(),
+            limits,
             place,
             audience,
             side_door,

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::firewall::{AppliedRule, Finding, Role, Standing, Test};
+use crate::firewall::{AppliedLimit, AppliedRule, Finding, Limiter, Role, Standing, Test};
 use crate::model::{Action, AddressSet, Family, FrontendKind, ListName, ObjectId, PortKey, Scope};
 use crate::plan::Cluster;
 
@@ -21,6 +21,17 @@ impl Grounds<'_> {
         let mut rules = self.all_rules();
         rules.retain(|rule| rule.scope.covers(self.kind));
         rules
+    }
+
+    /// What each source may use of them.
+    pub fn limits(&self) -> Vec<AppliedLimit> {
+        let limiter = Limiter::new(
+            self.cluster.firewall().limits(self.id),
+            self.kind,
+            self.port,
+        );
+        let limits = limiter.iter().flat_map(Limiter::limits);
+        limits.map(|it| AppliedLimit::of(it)).collect()
     }
 
     fn all_rules(&self) -> Vec<AppliedRule> {

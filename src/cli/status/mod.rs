@@ -22,7 +22,8 @@ pub(super) use daemon::Daemon;
   kubectl -n kube-system exec ds/kube-sluice -- kube-sluice status shop/web
   kubectl sluice status --fleet shop/web
 
-With --fleet it adds up what all nodes have denied and audited, and exits with 1 if some node
+For one Service it names the clients with the most connections. With --fleet it adds those up over
+all nodes, with what they have denied, audited and limited. It then exits with 1 if some node
 disagrees with the others or does not answer.")]
 pub struct Args {
     #[command(flatten)]
@@ -63,6 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut query = Query {
         namespace,
         name,
+        open_connections: wanted.is_some(),
         ..Query::default()
     };
     if let Some(daemons) = args.fleet.find().await? {
@@ -73,7 +75,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return fleet::run(&daemons, query, args.output).await;
     }
     query.as_written = args.output.format == Format::Text;
-    query.open_connections = wanted.is_some();
     let report = Daemon::new(args.address).status(&query).await?;
     if let (Some(wanted), []) = (wanted, report.services.as_slice()) {
         bail!("the daemon knows no Service {}", quote(wanted));

@@ -27,6 +27,8 @@ pub enum ProgramKind {
 pub enum Hook {
     /// Ahead of the programs that are there.
     TcxIngress,
+    /// Behind them.
+    TcxIngressLast,
     XdpDriver,
     XdpGeneric,
 }
@@ -170,6 +172,7 @@ pub fn has_tcx() -> bool {
 pub fn attach(program: impl AsFd, link_index: u32, hook: Hook) -> io::Result<OwnedFd> {
     let (attach_type, flags) = match hook {
         Hook::TcxIngress => (bpf_attach_type::BPF_TCX_INGRESS, BPF_F_BEFORE),
+        Hook::TcxIngressLast => (bpf_attach_type::BPF_TCX_INGRESS, 0),
         Hook::XdpDriver => (bpf_attach_type::BPF_XDP, XDP_FLAGS_DRV_MODE),
         Hook::XdpGeneric => (bpf_attach_type::BPF_XDP, XDP_FLAGS_SKB_MODE),
     };

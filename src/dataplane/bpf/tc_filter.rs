@@ -13,6 +13,7 @@ use crate::netlink::tc::{Filter, TrafficControl};
 
 /// How a later process knows the filter again.
 const NAME: &str = "kube-sluice";
+const TRAILING_NAME: &str = "kube-sluice-trailing";
 /// A priority holds one kind of filter, so ours is one that no other program is likely to want.
 /// It is ahead of those that the kernel hands out by itself.
 const USUAL_PRIORITY: u16 = 10249;
@@ -75,7 +76,7 @@ impl Keeper {
         if first_there.is_some_and(is_ours) {
             return Ok(());
         }
-        remove_from(&mut self.tc, self.link_index)?;
+        remove_from(&mut self.tc, self.link_index, NAME)?;
         self.tc.add_clsact(self.link_index)?;
         let program = self.program.as_fd();
         self.tc
@@ -86,7 +87,30 @@ impl Keeper {
 impl Drop for Keeper {
     fn drop(&mut self) {
         // It fails if the link has gone, and the filter with it.
-        _ = remove_from(&mut self.tc, self.link_index);
+        _ = remove_from(&mut self.tc, self.link_index, NAME);
+    }
+}
+
+/// A filter behind the [`TcFilter`], for a program that packets can do without. Nothing keeps it in
+/// its place. It is removed when this is dropped.
+pub struct TrailingFilter {
+    tc: TrafficControl,
+    link_index: u32,
+}
+
+impl TrailingFilter {
+    pub fn attach(program: impl AsFd, link_index: u32) -> io::Result<Self> {
+        let mut tc = TrafficControl::open()?;
+        tc.add_clsact(link_index)?;
+        let priority = USUAL_PRIORITY + 1;
+        tc.add_bpf_filter(link_index, priority, HANDLE, TRAILING_NAME, program.as_fd())?;
+        Ok(Self { tc, link_index })
+    }
+}
+
+impl Drop for TrailingFilter {
+    fn drop(&mut self) {
+        _ = remove_from(&mut self.tc, self.link_index, TRAILING_NAME);
     }
 }
 
@@ -95,15 +119,17 @@ impl Drop for Keeper {
 pub fn remove_tc_filters() -> io::Result<()> {
     let mut tc = TrafficControl::open()?;
     let links = tc.links_with_ingress_qdisc()?;
-    links
-        .into_iter()
-        .try_for_each(|it| remove_from(&mut tc, it))
+    for link in links {
+        remove_from(&mut tc, link, TRAILING_NAME)?;
+        remove_from(&mut tc, link, NAME)?;
+    }
+    Ok(())
 }
 
-fn remove_from(tc: &mut TrafficControl, link_index: u32) -> io::Result<()> {
+fn remove_from(tc: &mut TrafficControl, link_index: u32, name: &str) -> io::Result<()> {
     let filters = tc.ingress_filters(link_index)?;
-    let mut ours = filters.iter().filter(|it| is_ours(it));
-    ours.try_for_each(|filter| tc.delete_bpf_filter(link_index, filter))
+    let mut named = filters.iter().filter(|it| it.name.as_deref() == Some(name));
+    named.try_for_each(|filter| tc.delete_bpf_filter(link_index, filter))
 }
 
 fn is_ours(filter: &Filter) -> bool {

@@ -71,6 +71,9 @@ fn flow(protocol: Protocol, dialled: &str, server: &str) -> Flow {
         server: server.parse().unwrap(),
         answered: false,
         closed: false,
+        handshake: crate::flood::Handshake::Done,
+        window_scale: None,
+        began_with_cookie: false,
         zone: None,
         has_reply_zone: false,
         id: 0,
@@ -123,6 +126,7 @@ fn sweep<const N: usize>(ledger: &mut Ledger, flows: [Flow; N]) -> [Disposal; N]
             Selection::Udp => flow.protocol == Udp,
             Selection::Unanswered => !flow.answered,
             Selection::Translated => flow.is_translated(),
+            other => unreachable!("the cleaner asks for {other:?}"),
         });
         if dumped {
             ledger.judge(&flow, &suspects, link_to)

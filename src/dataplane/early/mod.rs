@@ -49,6 +49,15 @@ pub use settings::{EarlyKind, EarlySettings, HardwareOffload};
 /// The tables that the early drop commits to by itself.
 pub const TABLES: [Table; 2] = [OFFLOAD_TABLE, denials::SAVED_COUNTS_TABLE];
 
+/// A link on which another program of ours may run, behind the early drop.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BpfLink {
+    pub index: u32,
+    pub name: String,
+    /// Only a classic tc filter would run behind it.
+    pub is_classic: bool,
+}
+
 pub struct EarlyDrop {
     settings: EarlySettings,
     services: HashMap<Arc<ObjectId>, Arc<GuardedService>>,
@@ -260,6 +269,19 @@ impl EarlyDrop {
     /// Whether some links still wait for the program. A node that is starting is not ready yet.
     pub fn is_loading(&self) -> bool {
         self.wanted_bpf().is_some() && self.loader.is_on_first_attempt() || self.is_reading_zones
+    }
+
+    /// Those where BPF is wanted, and drops what is denied if anything is.
+    pub fn bpf_links(&self) -> Vec<BpfLink> {
+        let links = self.interfaces.values().filter_map(|interface| {
+            let hook = interface.bpf_hook(self.settings.kind)?;
+            (self.services.is_empty() || interface.has_bpf()).then(|| BpfLink {
+                index: interface.link.index,
+                name: interface.link.name.clone(),
+                is_classic: hook == bpf::Hook::Tc,
+            })
+        });
+        links.collect()
     }
 
     /// Gives the kernel's reason, for the warning that [`Self::hooked`] then logs.

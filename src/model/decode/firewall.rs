@@ -14,7 +14,7 @@ use super::list_names::{self, MOST_EXCEPTIONS, MOST_LISTS_NAMED, name};
 use super::metadata::{Labels, Metadata};
 use super::port_sets::{self, PolicyPort};
 use super::reader::{Reader, Reported, UnknownFields};
-use super::{Wire, ranges};
+use super::{Wire, flood, ranges};
 use crate::model::{
     NamedLists, Object, ObjectId, Problem, Reason, Requirement, Scope, Selector, SourceRangePolicy,
     is_label_key, is_label_value,
@@ -36,6 +36,8 @@ struct PolicySpec {
     allow: List<CompactString>,
     default_allow: List<CompactString>,
     except: List<CompactString>,
+    source_rate_limit: Field<i64>,
+    source_connection_limit: Field<i64>,
     ports: List<PolicyPort>,
     scope: Text,
     action: Text,
@@ -96,13 +98,19 @@ impl Wire for PolicyDocument {
                 reader,
             ),
             except: lists_in_field(&spec.except, "spec.except", MOST_EXCEPTIONS, reader),
+            limits: flood::limits_of_policy(
+                [&spec.source_rate_limit, &spec.source_connection_limit],
+                reader,
+            ),
             ports: port_sets::of_policy(&spec.ports, reader),
             scope: ranges::scope(&spec.scope, (Reason::InvalidField, "spec.scope"), reader)
                 .unwrap_or(Scope::All),
             action: ranges::action(&spec.action, (Reason::InvalidField, "spec.action"), reader),
         };
-        if policy.deny.is_none() && policy.allow.is_none() && policy.default_allow.is_none() {
-            let message = "names no list, so the policy restricts nothing";
+        let has_lists =
+            policy.deny.is_some() || policy.allow.is_some() || policy.default_allow.is_some();
+        if !has_lists && policy.limits.is_empty() {
+            let message = "names no list and sets no limit, so the policy restricts nothing";
             let problem = Problem::new(Reason::SourceRangesNotEnforced, "spec", message);
             reader.report(problem.with_fix("name lists in deny, allow or defaultAllow"));
         }

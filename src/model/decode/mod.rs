@@ -5,6 +5,7 @@ mod endpoints;
 mod entries;
 mod field;
 mod firewall;
+mod flood;
 mod list;
 mod list_names;
 mod metadata;

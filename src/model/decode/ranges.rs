@@ -16,11 +16,12 @@ use crate::model::{
 
 pub const MAX_RANGES: usize = 50_000;
 
+/// Its scope and action are those of the Service's limits too, so it is read even without lists.
 pub fn restriction(
     field: &List<CompactString>,
     metadata: &Metadata,
     reader: &mut Reader,
-) -> Option<Box<Restriction>> {
+) -> Restriction {
     let value = |key| metadata.annotation(key);
     let field = from_field(field, reader);
     // The field wins, and the API server then lets the annotation hold anything.
@@ -45,7 +46,7 @@ pub fn restriction(
     );
     let scope_path = "metadata.annotations[kube-sluice/source-ranges-scope]";
     let action_path = "metadata.annotations[kube-sluice/source-ranges-action]";
-    let restriction = Restriction {
+    Restriction {
         field: field.map(Arc::new),
         legacy: legacy.map(Arc::new),
         deny: deny.map(Arc::new),
@@ -64,10 +65,7 @@ pub fn restriction(
             (Reason::InvalidAnnotation, action_path),
             reader,
         ),
-    };
-    let has_lists =
-        restriction.written_lists().next().is_some() || restriction.named_lists().next().is_some();
-    has_lists.then(|| Box::new(restriction))
+    }
 }
 
 pub fn scope(text: &Text, fault: (Reason, &str), reader: &mut Reader) -> Option<Scope> {

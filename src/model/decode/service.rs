@@ -10,11 +10,11 @@ use serde::Deserialize;
 use super::field::{Field, List, Shape, Text};
 use super::metadata::{Labels, Metadata};
 use super::reader::{Reader, Reported};
-use super::{Wire, balancing, port_sets, ranges};
+use super::{Wire, balancing, flood, port_sets, ranges};
 use crate::model::annotation;
 use crate::model::{
-    Family, Kind, Lapse, Object, ObjectId, PerFamily, Problem, Reason, Restriction, Service,
-    ServicePort, TrafficPolicy, is_dns_label,
+    Family, Kind, Lapse, Object, ObjectId, OwnLimits, PerFamily, Problem, Reason, Restriction,
+    Service, ServicePort, TrafficPolicy, is_dns_label,
 };
 
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -140,6 +140,12 @@ impl Document {
         let annotations = reader.optional(&self.metadata.annotations, "metadata.annotations");
         let restriction =
             ranges::restriction(&spec.load_balancer_source_ranges, &self.metadata, reader);
+        let limits = OwnLimits {
+            values: flood::limits_of_service(&self.metadata, reader),
+            scope: restriction.deny_scope(),
+            action: restriction.action,
+        };
+        let restriction = restriction.has_lists().then(|| Box::new(restriction));
         self.metadata
             .report_unread_annotations(Kind::Service, reader);
         let types = [
@@ -191,6 +197,11 @@ impl Document {
             affinity: spec.affinity(reader),
             health_check_node_port,
             restriction,
+            limits: (!limits.values.is_empty()).then(|| limits.into()),
+            syn_cookies: flood::syn_cookies(
+                self.metadata.annotation(annotation::SYN_COOKIES),
+                reader,
+            ),
             labels: self
                 .metadata
                 .labels

@@ -66,8 +66,11 @@ mod tests {
             .unwrap();
         let read = |length| {
             let head = &packet[..length];
-            let input_link = None;
-            let it = Sighting::of_packet(LoggedPacket { head, input_link })?;
+            let it = Sighting::of_packet(LoggedPacket {
+                head,
+                input_link: None,
+                prefix: "",
+            })?;
             let dialled = it.dialled.map(|it| it.to_string());
             Some((it.source.to_string(), it.source_port, dialled))
         };

@@ -8,14 +8,17 @@ use std::io::{self, Write};
 use super::registry::IP_FAMILY;
 use crate::model::{Family, ObjectId};
 use crate::observe::readings::Snapshot;
-use crate::observe::{Denials, Observer, Traffic};
+use crate::observe::{Denials, FloodCounts, Observer, Traffic};
+use crate::plan::Shedding;
 
 pub fn write(observer: &Observer, out: &mut dyn Write) -> io::Result<()> {
     let readings = observer.readings.snapshot();
     traffic(out, &readings, "denied", |all| Some(all.denied))?;
     traffic(out, &readings, "audited", |all| all.audited)?;
     restrictions(out, observer)?;
-    connections(out, observer, &readings)
+    connections(out, observer, &readings)?;
+    floods(out, observer)?;
+    flood_counts(out, &readings)
 }
 
 fn traffic(
@@ -100,6 +103,75 @@ fn connections(out: &mut dyn Write, observer: &Observer, readings: &Snapshot) ->
         metric.sample(&service, None, refused)?;
     }
     Ok(())
+}
+
+fn floods(out: &mut dyn Write, observer: &Observer) -> io::Result<()> {
+    let help = "1 for each defence that a flood has set off for a Service.";
+    let mut metric = Metric::new(out, "sluice_service_flooded", "gauge", help);
+    for (service, flood) in (observer.services()).filter_map(|(id, it)| Some((id, it.flood?))) {
+        for (defence, is_on) in [
+            ("syn_cookies", flood.syn_cookies),
+            (
+                "heavy_sources",
+                flood.shedding == Some(Shedding::HeavySources),
+            ),
+            ("new_clients", flood.shedding == Some(Shedding::NewClients)),
+        ] {
+            metric.sample(&service, Some(("defence", defence)), is_on.into())?;
+        }
+    }
+    Ok(())
+}
+
+fn flood_counts(out: &mut dyn Write, readings: &Snapshot) -> io::Result<()> {
+    type Series = (
+        Option<(&'static str, &'static str)>,
+        fn(FloodCounts) -> Option<u64>,
+    );
+    let mut counter = |name, help, series: &[Series]| {
+        let mut metric = Metric::new(out, name, "counter", help);
+        for (service, counts) in readings.flood_counts() {
+            for &(label, pick) in series {
+                if let Some(count) = pick(counts) {
+                    metric.sample(service, label, count)?;
+                }
+            }
+        }
+        io::Result::Ok(())
+    };
+    counter(
+        "sluice_source_limited_packets_total",
+        "First packets that were dropped, because their source was over a limit.",
+        &[
+            (Some(("limit", "rate")), |it| Some(it.limited?.rate)),
+            (Some(("limit", "connections")), |it| {
+                Some(it.limited?.connections)
+            }),
+        ],
+    )?;
+    counter(
+        "sluice_source_limit_audited_packets_total",
+        "First packets that were over an audited limit, and were let through.",
+        &[(None, |it| Some(it.limited?.audited))],
+    )?;
+    counter(
+        "sluice_flood_turned_away_packets_total",
+        "First packets that were dropped, because their Service crowds conntrack.",
+        &[(None, |it| it.turned_away)],
+    )?;
+    counter(
+        "sluice_syn_cookies_sent_total",
+        "SYNs that were answered with a cookie.",
+        &[
+            (Some(("by", "nftables")), |it| it.cookies_sent),
+            (Some(("by", "bpf")), |it| it.cookies_sent_by_bpf),
+        ],
+    )?;
+    counter(
+        "sluice_syn_cookies_accepted_total",
+        "Connections whose client returned a cookie.",
+        &[(None, |it| it.cookies_accepted)],
+    )
 }
 
 /// One metric in Prometheus' text format. It is left out if it gets no sample.

@@ -20,6 +20,8 @@ pub struct SluiceMetrics {
     pub repairs: IntCounterVec,
     pub kube_proxy_running: IntGauge,
     pub unbound_health_check_ports: IntGauge,
+    pub conntrack_entries: IntGauge,
+    pub conntrack_limit: IntGauge,
 }
 
 impl SluiceMetrics {
@@ -77,6 +79,12 @@ impl SluiceMetrics {
             unbound_health_check_ports: registry.gauge(
                 "sluice_unbound_health_check_ports",
                 "Health-check node ports that could not be bound.",
+            )?,
+            conntrack_entries: registry
+                .gauge("sluice_conntrack_entries", "Entries in conntrack.")?,
+            conntrack_limit: registry.gauge(
+                "sluice_conntrack_limit",
+                "nf_conntrack_max, where 0 is no limit.",
             )?,
         })
     }

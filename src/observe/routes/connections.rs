@@ -1,4 +1,4 @@
-//! Counts a Service's open connections per backend, from the conntrack table.
+//! Counts a Service's open connections by backend and by client, from the conntrack table.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,27 +7,30 @@ use std::sync::Mutex;
 
 use foldhash::HashSet;
 
-use crate::model::{Family, FrontendKey, Protocol, Ranges};
+use crate::flood::Handshake;
+use crate::model::{Family, FrontendKey, Protocol, source_of};
 use crate::netlink::conntrack::{Conntrack, Flow, Selection};
+use crate::observe::clients::{ClientTally, TopClient};
 use crate::observe::lock;
 use crate::observe::report::BackendConnections;
-use crate::plan::Plan;
+use crate::plan::{NodeView, Plan};
 
 /// A dump walks the whole table, so requests take turns.
 static DUMPING: Mutex<()> = Mutex::new(());
 
 /// Lists every current backend, and every former one that still has a connection.
-pub fn count(plan: &Plan, node_port_addresses: &Ranges) -> io::Result<Vec<BackendConnections>> {
+pub fn count(plan: &Plan, node: &NodeView) -> io::Result<(Vec<BackendConnections>, ClientTally)> {
     let _turn = lock(&DUMPING);
     let frontends: HashSet<FrontendKey> = plan.frontends.iter().map(|it| it.key).collect();
     let is_to_service = |flow: &Flow| {
         let dialled = FrontendKey::new(flow.dialled, flow.protocol);
         dialled
-            .resolve(node_port_addresses, |key| frontends.get(&key))
+            .resolve(&node.node_port_addresses, |key| frontends.get(&key))
             .is_some()
     };
 
     let mut backends = current_backends(plan);
+    let mut clients = ClientTally::default();
     let mut conntrack = Conntrack::open()?;
     for family in Family::ALL {
         conntrack.for_each(family, Selection::Translated, |flow| {
@@ -37,10 +40,27 @@ pub fn count(plan: &Plan, node_port_addresses: &Ranges) -> io::Result<Vec<Backen
                     .entry((flow.server, flow.protocol))
                     .or_insert(former)
                     .open += 1;
+                clients.add(client_of(&flow, node));
             }
         })?;
     }
-    Ok(backends.into_values().collect())
+    Ok((backends.into_values().collect(), clients))
+}
+
+/// A node's pods share a /64, so the cluster's own clients are told apart by address.
+fn client_of(flow: &Flow, node: &NodeView) -> TopClient {
+    let address = flow.client.ip();
+    let in_cluster = node.sources.pods.contains(address) || node.sources.nodes.contains(address);
+    TopClient {
+        source: if in_cluster {
+            address.into()
+        } else {
+            source_of(address)
+        },
+        connections: 1,
+        unconfirmed: (!flow.answered || flow.handshake != Handshake::Done).into(),
+        in_cluster,
+    }
 }
 
 fn current_backends(plan: &Plan) -> BTreeMap<(SocketAddr, Protocol), BackendConnections> {

@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use super::{Routes, connections, refusals};
 use crate::firewall::Lists;
 use crate::model::ObjectId;
+use crate::observe::clients::{ClientTally, MOST_TOP_CLIENTS};
 use crate::observe::http::{self, Request, Response};
 use crate::observe::lock;
 use crate::observe::readings::Snapshot;
@@ -23,6 +24,8 @@ use crate::plan::Plan;
 const PAGE: usize = 256;
 /// The sync loop leaves the rest of a page for the next question once it has spent this long.
 const TIME_PER_PAGE: Duration = Duration::from_millis(1);
+/// A client that is spread over the fleet may be near the top on no one node.
+const MOST_CLIENTS_FOR_FLEET: usize = 1000;
 
 pub async fn answer(routes: Arc<Routes>, request: &Request) -> Response {
     let query: Query = match serde_urlencoded::from_str(request.query()) {
@@ -137,11 +140,13 @@ impl Services<'_> {
         let rows = self.query.fleet_rows;
         report.refusals = refusals::of(observer, self.readings, (id, plan), &self.lists, rows);
         report.connections = self.readings.counts_of(id);
+        report.flood_counts = self.readings.flood_counts_of(id);
         if rows.is_some() {
             report.restriction_digest = Some(report.status.restriction_digest());
             report.status = ServiceStatus {
                 namespace: report.status.namespace,
                 name: report.status.name,
+                flood: report.status.flood,
                 ..ServiceStatus::default()
             };
         }
@@ -150,7 +155,11 @@ impl Services<'_> {
         }
         if self.query.open_connections {
             match self.open_connections(id.clone()) {
-                Ok(backends) => report.open_connections = Some(backends),
+                Ok((backends, mut clients)) => {
+                    report.open_connections = rows.is_none().then_some(backends);
+                    let count = rows.map_or(MOST_TOP_CLIENTS, |it| it.min(MOST_CLIENTS_FOR_FLEET));
+                    report.top_clients = Some(clients.take_top(count));
+                }
                 Err(error) => {
                     tracing::warn!(service = %id, "cannot count open connections: {error}")
                 }
@@ -159,12 +168,12 @@ impl Services<'_> {
         report
     }
 
-    fn open_connections(&self, id: Arc<ObjectId>) -> anyhow::Result<Vec<BackendConnections>> {
+    fn open_connections(
+        &self,
+        id: Arc<ObjectId>,
+    ) -> anyhow::Result<(Vec<BackendConnections>, ClientTally)> {
         let question = move |view: &dyn View| (view.acknowledged(&id), view.node());
         let (plan, node) = self.runtime.block_on(self.routes.sync_loop.ask(question))?;
-        Ok(connections::count(
-            &plan.unwrap_or_default(),
-            &node.node_port_addresses,
-        )?)
+        Ok(connections::count(&plan.unwrap_or_default(), &node)?)
     }
 }

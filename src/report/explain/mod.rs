@@ -201,7 +201,9 @@ fn problems(cluster: &Cluster, tracer: &Tracer, to: FrontendKey, trace: &Trace) 
                     .map(within(slice.to_string())),
             );
         }
-        for name in plan.sources.iter().flat_map(|it| it.policies()) {
+        let of_limits = trace.limits.iter().filter_map(|it| it.policy.clone());
+        let of_guards = plan.sources.iter().flat_map(|it| it.policies());
+        for name in BTreeSet::from_iter(of_guards.chain(of_limits)) {
             let policy = ObjectId::new("", &name);
             let found = cluster
                 .problems(Kind::SourceRangePolicy, &policy)

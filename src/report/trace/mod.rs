@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::endpoints::{Excluded, Exclusion};
 pub use self::sources::{Judgement, SourceCheck};
 pub use self::tracer::{PlanSource, Tracer};
+use crate::firewall::AppliedLimit;
 use crate::model::{FrontendKind, Pick};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +32,8 @@ pub enum Fate {
 pub enum Cause {
     HasBackends,
     SourceRanges,
+    /// The Service crowds conntrack on this node just now.
+    TurnedAway,
     NoEndpoints,
     /// The Service is past a limit, or the kernel refused it.
     ServiceClosed,
@@ -69,6 +72,12 @@ pub struct Trace {
     pub origin: Origin,
     pub frontend: Option<Match>,
     pub source_ranges: Option<SourceCheck>,
+    /// Those that this client is held to, on each node.
+    #[serde(default)]
+    pub limits: Vec<AppliedLimit>,
+    /// The node answers its SYN with a cookie.
+    #[serde(default)]
+    pub syn_cookie: bool,
     /// Where it would go, even if the source ranges stop it first.
     pub backends: Vec<Choice>,
     pub excluded: Vec<Excluded>,

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 
 use super::{Cause, Choice, Fate, Masquerade, Match, Origin, SourceCheck, Trace, endpoints};
-use crate::firewall::{Arrival, Client, Ground};
+use crate::firewall::{AppliedLimit, Arrival, Client, Ground};
 use crate::model::{
     AddressSet, Backend, Family, FrontendKey, FrontendKind, ObjectId, Pick, Placement, Ranges,
     ServicePort, TrafficPolicy,
@@ -92,8 +92,24 @@ impl<'a> Tracer<'a> {
         });
         if let Some(check) = trace.source_ranges.as_ref().filter(|it| it.drops()) {
             (trace.verdict, trace.reason) = (Fate::Drop, cause_of_drop(check));
+        } else {
+            self.add_defences(&served, &mut trace);
         }
         trace
+    }
+
+    fn add_defences(&self, served: &Served, trace: &mut Trace) {
+        let (frontend, sources) = (served.frontend(), &self.node.sources);
+        let may_be_flooding = !self.is_from_node() && sources.may_be_flooding(self.client);
+        if may_be_flooding && served.plan.turns_away(self.client.address) {
+            (trace.verdict, trace.reason) = (Fate::Drop, Cause::TurnedAway);
+            return;
+        }
+        trace.syn_cookie = may_be_flooding && frontend.gives_cookies();
+        if let Some(limiter) = &frontend.limiter {
+            let binding = limiter.binding(self.client, sources, self.cluster.lists());
+            trace.limits = binding.into_iter().map(AppliedLimit::of).collect();
+        }
     }
 
     /// The addresses in `range` that the guard in front of `to` lets through.
@@ -187,6 +203,8 @@ impl<'a> Tracer<'a> {
             origin: self.origin(),
             frontend: None,
             source_ranges: None,
+            limits: Vec::new(),
+            syn_cookie: false,
             backends: Vec::new(),
             excluded: Vec::new(),
         }
@@ -259,6 +277,8 @@ impl<'a> Tracer<'a> {
                     || (to_cluster_ip && !frontend.masquerade),
             }),
             source_ranges: None,
+            limits: Vec::new(),
+            syn_cookie: false,
             backends: choices,
             excluded: endpoints::excluded(
                 self.cluster,

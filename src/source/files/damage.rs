@@ -89,12 +89,19 @@ fn missing_part(kind: Kind, root: &Cursor) -> Option<Problem> {
             )
         }
         Kind::SourceRangePolicy => {
-            if has_list("spec.deny") || has_list("spec.allow") || has_list("spec.defaultAllow") {
+            let has_limit = |path| root.follow(path).number().is_some();
+            if ["spec.deny", "spec.allow", "spec.defaultAllow"]
+                .into_iter()
+                .any(has_list)
+                || ["spec.sourceRateLimit", "spec.sourceConnectionLimit"]
+                    .into_iter()
+                    .any(has_limit)
+            {
                 return None;
             }
             problem(
                 "spec",
-                "names no list",
+                "names no list and sets no limit",
                 "to restrict nothing, write `deny: []`",
             )
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use compact_str::{CompactString, format_compact};
 
 use super::sets::{PIN_ALLOWANCES, PINS, TIMEOUTS, pinnable_map, sticky_backends};
-use crate::model::{Backend, Family, Protocol};
+use crate::model::{Backend, Family};
 use crate::plan::{HASH_SEED, jhash};
 use crate::table::accounts::Counter;
 use crate::table::base::register::{self, REGISTER, Register, TAG};
@@ -173,27 +173,5 @@ impl Layout<'_> {
             // A pin that is there keeps its value, so a stale one must go.
             port.forget(&key, PINS),
         ]
-    }
-
-    /// A chain that loads one of the dialled frontend's columns, or else zero.
-    fn find_after_dnat(&mut self, chain: &str, column: Column) {
-        let mut rules = vec![Rule::new().set_priority(0)];
-        // `nft` knows the type of the dialled port only once the rule has named a protocol.
-        for (protocol, kind) in Protocol::ALL
-            .into_iter()
-            .flat_map(|it| self.key_kinds().map(move |kind| (it, kind)))
-        {
-            let mut rule = kind.rule().protocol(protocol);
-            if kind.node_ports {
-                let addressed = kind.addressed();
-                rule = rule.not_in_set(&addressed.dialled_fields(), &addressed.frontends());
-            }
-            let map = &column.map(kind);
-            rules.push(
-                rule.priority_from(&kind.dialled_fields(), map)
-                    .then(Verdict::Return),
-            );
-        }
-        self.chain(chain, rules);
     }
 }

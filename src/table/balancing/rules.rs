@@ -12,19 +12,19 @@ use crate::wire::nft::{Field, Rule, Verdict};
 /// Over half of a width's slots are filled, so all the draws miss less than once in 2^16.
 const DRAWS: usize = 16;
 /// Up to this many backends, a pool's width is its size, so the first draw finds one.
-const WIDEST_EXACT: usize = 16;
+pub(super) const WIDEST_EXACT: usize = 16;
 /// The rules for this many widths share a chain, so that a packet is tested against few of them.
 const WIDTHS_PER_CHAIN: usize = 4;
 
 /// In a value of [`WIDTHS`]: the width's place among [`widths`], and a flag.
-const WIDTH_BITS: u32 = extra(0x1f);
-const HAS_TABLE: u32 = extra(0x40);
+pub(super) const WIDTH_BITS: u32 = extra(0x1f);
+pub(super) const HAS_TABLE: u32 = extra(0x40);
 /// In a value of [`SLOT_TABLES`].
-const PICK_BITS: u32 = extra(0x60);
+pub(super) const PICK_BITS: u32 = extra(0x60);
 const EXPONENT_BITS: u32 = extra(0x1f);
 
 /// The numbers below which a slot can be drawn, in ascending order.
-fn widths() -> impl Iterator<Item = usize> {
+pub(super) fn widths() -> impl Iterator<Item = usize> {
     let powers = (WIDEST_EXACT.ilog2() + 1..=MOST_BACKENDS.ilog2()).map(|it| 1 << it);
     (1..=WIDEST_EXACT).chain(powers)
 }
@@ -40,7 +40,7 @@ pub fn table_bits(table: &SlotTable) -> u32 {
     pick_bits(table.pick) | extra(table.slots.len().ilog2())
 }
 
-fn pick_bits(pick: Pick) -> u32 {
+pub(super) fn pick_bits(pick: Pick) -> u32 {
     match pick {
         Pick::Random => extra(0),
         Pick::SourceHash => extra(0x20),
@@ -48,9 +48,22 @@ fn pick_bits(pick: Pick) -> u32 {
     }
 }
 
+pub(super) fn pick_chain(pick: Pick, family: Family) -> CompactString {
+    let name = match pick {
+        Pick::Random => "by-weight",
+        Pick::SourceHash => "by-source",
+        Pick::FlowHash => "by-flow",
+    };
+    per_family(name, family)
+}
+
 /// These rules end without a verdict only if the pool has no backend. They leave its bare id.
 pub fn balance(family: Family) -> Vec<Rule> {
-    let mut rules = twice(load(WIDTHS).jump(&per_family("pool", family))).to_vec();
+    draw_in(&per_family("pool", family), family)
+}
+
+pub(super) fn draw_in(pool_chain: &str, family: Family) -> Vec<Rule> {
+    let mut rules = twice(load(WIDTHS).jump(pool_chain)).to_vec();
     // A packet that meets commits can miss every draw. A bare id has the width 1, and slot 0 is
     // always filled.
     rules.push(Rule::new().mask_priority(ID_BITS));
@@ -59,7 +72,7 @@ pub fn balance(family: Family) -> Vec<Rule> {
 }
 
 /// `nft` 1.0.6 has too few registers for two whole IPv6 addresses.
-fn flow_fields(family: Family) -> &'static [Field] {
+pub(super) fn flow_fields(family: Family) -> &'static [Field] {
     use Field::{DestinationPort, DestinationTail, Protocol, Source, SourcePort};
     match family {
         Family::V4 => &[
@@ -101,7 +114,8 @@ fn load(map: &str) -> Rule {
 impl Layout<'_> {
     pub fn balancing(&mut self) {
         for family in self.options.families() {
-            let table = self.slot_table(family);
+            let picks = self.picks(family);
+            let table = self.slot_table("", family, picks);
             let draw = self.draw(family);
             let mut rules = vec![Rule::new().has(HAS_TABLE).jump(&table)];
             rules.extend(vec![Rule::new().jump(&draw); DRAWS]);
@@ -132,18 +146,12 @@ impl Layout<'_> {
         chain
     }
 
-    /// One pick from the slot table. If that slot is empty, it returns with the width as it was.
-    fn slot_table(&mut self, family: Family) -> CompactString {
-        let picks = [
-            (Pick::Random, "by-weight"),
-            (Pick::SourceHash, "by-source"),
-            (Pick::FlowHash, "by-flow"),
-        ];
+    /// The rules that lead to the chain for a slot table's kind.
+    fn picks(&mut self, family: Family) -> Vec<Rule> {
+        let picks = [Pick::Random, Pick::SourceHash, Pick::FlowHash];
         let hashes = self.options.has(Feature::Hash);
-        let picks = picks
-            .into_iter()
-            .filter(|it| hashes || it.0 == Pick::Random);
-        let dispatch = Vec::from_iter(picks.map(|(pick, name)| {
+        let picks = picks.into_iter().filter(|&it| hashes || it == Pick::Random);
+        Vec::from_iter(picks.map(|pick| {
             let lookup = |exponent: u32| {
                 let key = slot(pick, family, 1 << exponent);
                 Rule::new()
@@ -151,7 +159,7 @@ impl Layout<'_> {
                     .family(family)
                     .dnat_from(family, &key, &table_slots(family))
             };
-            let chain = per_family(name, family);
+            let chain = pick_chain(pick, family);
             let exponents = 1..=MOST_BACKENDS.ilog2();
             // Hashing has large tables, and weights have small ones.
             match pick {
@@ -161,10 +169,20 @@ impl Layout<'_> {
             Rule::new()
                 .flags_are(PICK_BITS, pick_bits(pick))
                 .goto(&chain)
-        }));
-        let pick = per_family("pick", family);
-        let find = per_family("find-slot-table", family);
-        let chain = per_family("slot-table", family);
+        }))
+    }
+
+    /// One pick from the slot table. If that slot is empty, it returns with the width as it was.
+    pub(super) fn slot_table(
+        &mut self,
+        prefix: &str,
+        family: Family,
+        dispatch: Vec<Rule>,
+    ) -> CompactString {
+        let named = |name| per_family(&format!("{prefix}{name}"), family);
+        let pick = named("pick");
+        let find = named("find-slot-table");
+        let chain = named("slot-table");
         self.chain(pick.clone(), dispatch);
         self.chain(find.clone(), twice(load(SLOT_TABLES).goto(&pick)));
         let width_again = twice(load(WIDTHS).then(Verdict::Return));

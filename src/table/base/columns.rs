@@ -20,10 +20,12 @@ pub enum Column {
     StickyTimeout,
     /// The flags of the features that few frontends use.
     Extras,
+    /// The id of its limiter chain.
+    Limiter,
 }
 
 impl Column {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Shortcut,
         Self::Route,
         Self::LocalRoute,
@@ -32,6 +34,7 @@ impl Column {
         Self::StickyPort,
         Self::StickyTimeout,
         Self::Extras,
+        Self::Limiter,
     ];
 
     pub fn map(self, kind: KeyKind) -> SetName {
@@ -44,6 +47,7 @@ impl Column {
             Self::StickyPort => "sticky-ports",
             Self::StickyTimeout => "sticky-timeouts",
             Self::Extras => "extras",
+            Self::Limiter => "limits",
         })
     }
 

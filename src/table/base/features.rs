@@ -9,10 +9,12 @@ pub enum Feature {
     Reject,
     ConnectionMark,
     ConnectionZone,
+    ConnectionCount,
+    SynProxy,
 }
 
 impl Feature {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Fib,
         Self::Log,
         Self::Limit,
@@ -20,6 +22,8 @@ impl Feature {
         Self::Reject,
         Self::ConnectionMark,
         Self::ConnectionZone,
+        Self::ConnectionCount,
+        Self::SynProxy,
     ];
 
     /// The kernel's build option, after `CONFIG_`.
@@ -32,6 +36,8 @@ impl Feature {
             Self::Reject => "NFT_REJECT_INET",
             Self::ConnectionMark => "NF_CONNTRACK_MARK",
             Self::ConnectionZone => "NF_CONNTRACK_ZONES",
+            Self::ConnectionCount => "NFT_CONNLIMIT",
+            Self::SynProxy => "NFT_SYNPROXY",
         }
     }
 
@@ -41,16 +47,18 @@ impl Feature {
             Self::Fib => "the rules tell local addresses by a set that follows the node's",
             Self::Log => "nftables' denials are counted but not logged, and BPF drops only SYNs",
             Self::Limit => {
-                "nftables logs only each source's first denial, and one Service can use up the \
-                 room for pins or for counted sources"
+                "no rate limit holds, nftables logs only each source's first denial, and one \
+                 Service can use up the room for pins or for counted sources"
             }
-            Self::Hash => "Services get neither session affinity nor hashing",
+            Self::Hash => "Services get no session affinity, hashing or SYN cookies",
             Self::Reject => "a connection that should be refused is dropped",
             Self::ConnectionMark => {
                 "an iptables firewall is opened neither for health checks nor for Services under \
                  externalTrafficPolicy: Local"
             }
             Self::ConnectionZone => "every connection is in the one zone that BPF can ask about",
+            Self::ConnectionCount => "no limit on a source's open connections holds",
+            Self::SynProxy => "no SYN flood is answered with cookies",
         };
         format!("the kernel lacks {}, so {outcome}", self.name())
     }

@@ -3,13 +3,16 @@
 //! A Service exists only as elements of sets: a new jump would make the kernel validate the whole
 //! table again.
 
-use compact_str::CompactString;
+use std::net::Ipv6Addr;
 
-use super::{Feature, KeyKind, NodeSet, NodeSetVersions, Options, Version};
+use compact_str::CompactString;
+use ipnet::{IpNet, Ipv6Net};
+
+use super::{Column, Feature, KeyKind, NodeSet, NodeSetVersions, Options, Version};
 use crate::firewall::LinkPattern;
-use crate::model::Family;
+use crate::model::{Family, Protocol, source_prefix_length};
 use crate::plan::{NodeView, PodTest, loopback};
-use crate::wire::nft::{BaseChain, Field, Rule};
+use crate::wire::nft::{BaseChain, Field, Rule, Verdict};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Chain {
@@ -88,6 +91,28 @@ impl Layout<'_> {
         local.chain(on_loopback).collect()
     }
 
+    /// A chain that loads one of the dialled frontend's columns, or else zero.
+    pub fn find_after_dnat(&mut self, chain: &str, column: Column) {
+        let mut rules = vec![Rule::new().set_priority(0)];
+        // `nft` knows the type of the dialled port only once the rule has named a protocol.
+        for (protocol, kind) in Protocol::ALL
+            .into_iter()
+            .flat_map(|it| self.key_kinds().map(move |kind| (it, kind)))
+        {
+            let mut rule = kind.rule().protocol(protocol);
+            if kind.node_ports {
+                let addressed = kind.addressed();
+                rule = rule.not_in_set(&addressed.dialled_fields(), &addressed.frontends());
+            }
+            let map = &column.map(kind);
+            rules.push(
+                rule.priority_from(&kind.dialled_fields(), map)
+                    .then(Verdict::Return),
+            );
+        }
+        self.chain(chain, rules);
+    }
+
     /// Adds its test to a rule that has named its family, as does the next.
     pub fn to_node(&self, rule: Rule, family: Family, expected: bool) -> Rule {
         let destination = [Field::Destination(family)];
@@ -121,6 +146,26 @@ pub const fn source_fields(family: Family) -> &'static [Field] {
         Family::V4 => &[Field::Source(Family::V4)],
         Family::V6 => &[Field::Source(Family::V6)],
     }
+}
+
+/// The packet's [source](crate::model::source_of).
+pub const fn source_field(family: Family) -> Field {
+    match family {
+        Family::V4 => Field::Source(family),
+        Family::V6 => {
+            let length = source_prefix_length(family);
+            Field::SourcePrefix(IpNet::V6(Ipv6Net::new_assert(
+                Ipv6Addr::UNSPECIFIED,
+                length,
+            )))
+        }
+    }
+}
+
+/// Matches a connection whose destination any program has changed.
+pub fn translated() -> Rule {
+    const DNAT_DONE: u32 = 1 << 5;
+    Rule::new().has_any_bit(Field::ConnectionStatus, &DNAT_DONE.to_ne_bytes())
 }
 
 /// Adds the test to the rule.

@@ -19,7 +19,10 @@ pub use edits::{BUDGET, Edits, Epoch, FIRST_EPOCH, Progress, ROOM_FOR_A_STEP};
 pub use features::{Feature, MissingFeatures};
 pub use ids::Ids;
 pub use key_kind::{KeyKind, frontend_key};
-pub use layout::{Chain, Layout, from_pod, is_on_link, on_pod_link, source_fields, twice};
+pub use layout::{
+    Chain, Layout, from_pod, is_on_link, on_pod_link, source_field, source_fields, translated,
+    twice,
+};
 pub use node_sets::{NodeSet, NodeSetVersions};
 pub use options::{FORMAT, Options, TABLE, TABLES};
 pub use read_back::{ReadBack, parse_backend};

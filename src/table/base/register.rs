@@ -55,6 +55,15 @@ pub mod flag {
 pub mod extras {
     /// Its connections are counted.
     pub const COUNTED: u32 = 1;
+    pub const LIMITED: u32 = 1 << 1;
+    pub const TURNS_AWAY_ALL: u32 = 1 << 2;
+    pub const TURNS_AWAY_HEAVY: u32 = 1 << 3;
+    pub const GIVES_COOKIES: u32 = 1 << 4;
+    pub const TAKES_COOKIES: u32 = 1 << 5;
+    /// A frontend that gives cookies also takes them.
+    pub const DEFENCES: u32 = TURNS_AWAY_ALL | TURNS_AWAY_HEAVY | TAKES_COOKIES;
+    /// The one that its cookies announce.
+    pub const WINDOW_SCALE: u32 = 0xf << 8;
 }
 
 pub fn key(value: u32) -> Key {

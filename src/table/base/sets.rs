@@ -50,7 +50,10 @@ impl Declaration {
     }
 
     pub fn is_filled_by_packets(&self) -> bool {
-        matches!(self.kind, SetKind::Dynamic { .. })
+        matches!(
+            self.kind,
+            SetKind::Dynamic { .. } | SetKind::OpenConnections { .. }
+        )
     }
 
     pub fn write(&self, batch: &mut Batch, table: Table) {

@@ -2,6 +2,7 @@
 //! its pins and its pool.
 
 mod entries;
+mod extras;
 mod rules;
 mod unserved;
 

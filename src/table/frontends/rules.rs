@@ -2,11 +2,13 @@
 //!
 //! NAT chains see only that packet, so an open connection meets none of this but the screen.
 
+use super::extras::extras_chain;
 use crate::model::Protocol;
-use crate::table::accounts::Counter;
+use crate::plan::CookieRules;
+use crate::table::accounts::{Counter, count};
 use crate::table::affinity::pinned_chain;
-use crate::table::balancing::balance;
-use crate::table::base::register::{self, ADMIT, DROP, REGISTER, Register, extras, flag};
+use crate::table::balancing::{balance, balance_steadily, steady_chain};
+use crate::table::base::register::{self, ADMIT, DROP, Register, flag};
 use crate::table::base::{Column, Feature, KeyKind, Layout, RouteKind, from_pod, load, twice};
 use crate::table::guard::{enforcement, judge_chain};
 use crate::wire::nft::{BaseChain, Hook, Rule, Verdict};
@@ -25,6 +27,11 @@ impl Layout<'_> {
         let mut services = Vec::new();
         for kind in self.key_kinds() {
             self.routes(kind);
+            self.without_backend(kind);
+            if self.node.cookie_rules == CookieRules::All {
+                self.routed_steadily(kind);
+            }
+            self.extras(kind);
             self.routed(kind);
             self.admission(kind);
             // Most packets need no priority saved, and take a shortcut of one lookup.
@@ -66,13 +73,6 @@ impl Layout<'_> {
                 .chain([Rule::new().goto(&read)]),
         );
 
-        // Each extra may use the register, so each loads the flags anew.
-        let extra = |flag, chain| load(kind, Column::Extras).has(flag).jump(&kind.name(chain));
-        self.chain(kind.name("count"), [count(kind, Counter::Connections)]);
-        self.chain(
-            kind.name("apply-extras"),
-            [extra(extras::COUNTED, "count"), Rule::new().goto(&read)],
-        );
         for (route, read) in RouteKind::BOTH.into_iter().zip([&read, &read_local]) {
             let mut rules = self.pinned(kind, route);
             rules.push(Rule::new().goto(read));
@@ -123,43 +123,52 @@ impl Layout<'_> {
         );
     }
 
-    /// No packet leaves this untranslated, as conntrack would keep its whole connection that way.
     fn routed(&mut self, kind: KeyKind) {
-        let has = |flag| Rule::new().has(flag);
-        let sticky_in = |route, flags| {
-            Rule::new()
-                .flags_are(flag::STICKY | flag::IS_LOCAL_ROUTE, flags)
-                .jump(&pinned_chain(kind, route))
-        };
         let reroute = kind.name("reroute");
+        let extras = Rule::new().has(flag::HAS_EXTRAS).jump(&extras_chain(kind));
         self.chain(
             reroute.clone(),
-            [
-                has(flag::HAS_EXTRAS).jump(&kind.name("apply-extras")),
-                has(flag::HAS_LOCAL_ROUTE).jump(&kind.name("local-policy")),
-                sticky_in(RouteKind::Local, flag::STICKY | flag::IS_LOCAL_ROUTE),
-            ],
+            [extras].into_iter().chain(by_local_policy(kind)),
         );
-        let mut rules = vec![
-            Rule::new()
-                .has_any(flag::HAS_EXTRAS | flag::HAS_LOCAL_ROUTE)
-                .jump(&reroute),
-            self.masquerade(has(flag::MASQUERADE)),
-        ];
+        let is_special = Rule::new().has_any(flag::HAS_EXTRAS | flag::HAS_LOCAL_ROUTE);
+        let mut rules = vec![is_special.jump(&reroute)];
+        rules.extend(self.to_backend(kind, balance(kind.family)));
+        self.chain(kind.name("routed"), rules);
+    }
+
+    fn routed_steadily(&mut self, kind: KeyKind) {
+        if !kind.node_ports {
+            self.steady_balancing(kind.family);
+        }
+        let mut rules = vec![Rule::new().jump(&kind.name("route"))];
+        rules.extend(by_local_policy(kind));
+        rules.extend(self.to_backend(kind, balance_steadily(kind.family)));
+        self.chain(steady_chain(kind), rules);
+    }
+
+    fn without_backend(&mut self, kind: KeyKind) {
+        let counted = count(Rule::new(), kind, Counter::NoBackend);
+        self.chain(
+            kind.name("dropped"),
+            [counted, Rule::new().then(Verdict::Drop)],
+        );
+    }
+
+    /// No packet leaves these untranslated, as conntrack would keep its whole connection that way.
+    fn to_backend(&self, kind: KeyKind, balance: Vec<Rule>) -> Vec<Rule> {
+        let has = |flag| Rule::new().has(flag);
+        let mut rules = vec![self.masquerade(has(flag::MASQUERADE))];
         if let Some(pods) = &self.node.rules.pods[kind.family]
             && !kind.node_ports
         {
             rules.push(self.masquerade(from_pod(has(flag::CLUSTER_IP), pods, kind.family, false)));
         }
-        let dropped = kind.name("dropped");
-        let no_backend = count(kind, Counter::NoBackend);
-        self.chain(
-            dropped.clone(),
-            [no_backend.clone(), Rule::new().then(Verdict::Drop)],
-        );
-        rules.push(sticky_in(RouteKind::Cluster, flag::STICKY));
-        rules.extend(balance(kind.family));
-        rules.extend([Rule::new().holds(DROP).goto(&dropped), no_backend]);
+        rules.push(if_sticky(kind, RouteKind::Cluster));
+        rules.extend(balance);
+        rules.extend([
+            Rule::new().holds(DROP).goto(&kind.name("dropped")),
+            count(Rule::new(), kind, Counter::NoBackend),
+        ]);
         if kind.node_ports {
             // Rejecting the node's own datagram would fail its `send` with EPERM. Nothing can
             // listen on port 0, so the kernel itself refuses this one.
@@ -167,10 +176,23 @@ impl Layout<'_> {
             rules.push(from_node.dnat_to_port(0));
         }
         rules.push(Rule::new().goto(REFUSE));
-        self.chain(kind.name("routed"), rules);
+        rules
     }
 }
 
-fn count(kind: KeyKind, counter: Counter) -> Rule {
-    load(kind, Column::Account).in_set(REGISTER, counter.name())
+fn by_local_policy(kind: KeyKind) -> [Rule; 2] {
+    [
+        (Rule::new().has(flag::HAS_LOCAL_ROUTE)).jump(&kind.name("local-policy")),
+        if_sticky(kind, RouteKind::Local),
+    ]
+}
+
+fn if_sticky(kind: KeyKind, route: RouteKind) -> Rule {
+    let flags = match route {
+        RouteKind::Cluster => flag::STICKY,
+        RouteKind::Local => flag::STICKY | flag::IS_LOCAL_ROUTE,
+    };
+    Rule::new()
+        .flags_are(flag::STICKY | flag::IS_LOCAL_ROUTE, flags)
+        .jump(&pinned_chain(kind, route))
 }

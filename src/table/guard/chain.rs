@@ -30,6 +30,15 @@ pub enum SetRef {
     Own(SetName),
 }
 
+impl SetRef {
+    pub fn label(&self) -> Option<&Label> {
+        match self {
+            Self::List(label) => Some(label),
+            Self::Own(_) => None,
+        }
+    }
+}
+
 /// A [`Clause`](crate::firewall::Clause) in the kernel's terms. The fields are in the order that
 /// the rules need: see [`GuardChain::rules`].
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -178,10 +187,7 @@ impl GuardChain {
                 Suspects::Listed(label) => Some(label),
                 Suspects::Everyone => None,
             };
-            let passing = test.passing.iter().filter_map(|set| match set {
-                SetRef::List(label) => Some(label),
-                SetRef::Own(_) => None,
-            });
+            let passing = test.passing.iter().filter_map(SetRef::label);
             denied.into_iter().chain(passing)
         })
     }
@@ -215,7 +221,7 @@ impl GuardChain {
     }
 
     /// The inverse of [`Self::rules`], if that is what they are. The caller must compare the two.
-    pub fn parse(rules: &[RuleDump]) -> Option<(Self, Versions)> {
+    pub fn parse(rules: &[RuleDump]) -> Option<Self> {
         let mut binds_members = rules.iter().all(|rule| rule.target().is_none());
         let mut tests = Vec::new();
         let mut marked = Vec::new();
@@ -236,11 +242,11 @@ impl GuardChain {
                 }
             }
         }
-        Some((Self::new(tests), parse_versions(rules)))
+        Some(Self::new(tests))
     }
 }
 
-fn parse_lookups(rule: &RuleDump) -> Option<(Suspects, Vec<SetRef>)> {
+pub(super) fn parse_lookups(rule: &RuleDump) -> Option<(Suspects, Vec<SetRef>)> {
     let mut suspects = Suspects::Everyone;
     let mut passing = Vec::new();
     for (set, must_be_there) in rule.lookups() {
@@ -254,7 +260,7 @@ fn parse_lookups(rule: &RuleDump) -> Option<(Suspects, Vec<SetRef>)> {
     Some((suspects, passing))
 }
 
-fn parse_versions(rules: &[RuleDump]) -> Versions {
+pub(super) fn parse_versions(rules: &[RuleDump]) -> Versions {
     let mut versions = Versions::new();
     for (set, _) in rules.iter().flat_map(RuleDump::lookups) {
         let Some((label, part)) = ParsedName::of(set).and_then(|name| name.list) else {

@@ -1,17 +1,17 @@
-//! The guard chains in the kernel, and the work of keeping them on the newest lists.
+//! The guard and limiter chains in the kernel, and the work of keeping them on the newest lists.
 
 use std::collections::BTreeSet;
 
-use compact_str::{CompactString, format_compact};
+use compact_str::CompactString;
 use foldhash::HashMap;
 
-use super::chain::{GuardChain, Label, Versions};
+use super::chain::{Label, Versions};
 use super::filter::OwnSets;
 use super::lists::{ListKey, NamedLists};
-use super::sets::CHAINS;
+use super::source_chain::SourceChain;
 use crate::firewall::label;
 use crate::model::{Family, Listing};
-use crate::table::base::register::{self, ID_BITS, Id, TAG};
+use crate::table::base::register::{self, Id};
 use crate::table::base::{
     BUDGET, Edits, Epoch, FIRST_EPOCH, Ids, Progress, ROOM_FOR_A_STEP, ReadBack, Store, Version,
     finish,
@@ -25,7 +25,7 @@ const SHORT_LIST: usize = BUDGET / 4;
 #[derive(Debug)]
 pub struct ChainState {
     pub family: Family,
-    pub chain: GuardChain,
+    pub chain: SourceChain,
     /// The sets that its rules name, if it has rules yet. It is a user of those, and of its own sets.
     pub written: Option<Versions>,
     made: Epoch,
@@ -34,16 +34,12 @@ pub struct ChainState {
 #[derive(Debug, Default)]
 pub struct GuardChains {
     pub store: Store<Id, ChainState>,
-    ids: HashMap<(Family, GuardChain), Id>,
+    ids: HashMap<(Family, SourceChain), Id>,
     lists: NamedLists,
     /// Those whose rules may name an older version of a list than is ready.
     stale: BTreeSet<Id>,
     /// A list waits for one, though longer ones are still being filled.
     awaits_grace_period: bool,
-}
-
-fn chain_name(id: Id) -> CompactString {
-    format_compact!("fence-{}", id & ID_BITS & !TAG)
 }
 
 fn sets_of(versions: &Versions) -> impl Iterator<Item = &CompactString> {
@@ -53,40 +49,43 @@ fn sets_of(versions: &Versions) -> impl Iterator<Item = &CompactString> {
 impl GuardChains {
     pub fn read_back(found: &mut ReadBack, sets: &mut IntervalSets) -> Self {
         let mut chains = Self::default();
-        found.each(CHAINS, |found, element| {
+        for map in SourceChain::MAPS {
+            chains.read_back_map(map, found, sets);
+        }
+        chains
+    }
+
+    fn read_back_map(&mut self, map: &str, found: &mut ReadBack, sets: &mut IntervalSets) {
+        found.each(map, |found, element| {
             let id = found.id(element.key())?;
             let name = element
                 .target()
-                .filter(|target| *target == chain_name(id))?;
+                .filter(|target| *target == SourceChain::name(map, id))?;
             let dump = found.dump.chains.get(&name)?;
-            let (chain, versions) = GuardChain::parse(&dump.rules)?;
+            let (chain, versions) = SourceChain::parse(map, &dump.rules, found.options)?;
             let is_it = |&family: &Family| {
                 chain
                     .rules(family, &versions)
                     .is_some_and(|it| dump.holds(&it))
             };
             let family = Family::ALL.into_iter().find(is_it)?;
-            if chain.verdict().is_some() {
-                return None;
-            }
             found.dump.chains.remove(&name);
 
             sets.share(sets_of(&versions).chain(chain.own_sets()));
             for (label, version) in &versions {
-                (chains.lists).add_found_user((label.clone(), family), id, version, sets);
+                (self.lists).add_found_user((label.clone(), family), id, version, sets);
             }
-            chains.ids.insert((family, chain.clone()), id);
-            chains.stale.insert(id);
+            self.ids.insert((family, chain.clone()), id);
+            self.stale.insert(id);
             let state = ChainState {
                 family,
                 chain,
                 written: Some(versions),
                 made: FIRST_EPOCH,
             };
-            chains.store.insert_idle(id, state, FIRST_EPOCH);
+            self.store.insert_idle(id, state, FIRST_EPOCH);
             Some(())
         });
-        chains
     }
 
     pub fn set_list(&mut self, name: &str, listing: Option<&Listing>) {
@@ -109,19 +108,19 @@ impl GuardChains {
         self.awaits_grace_period && self.has_stale_lists()
     }
 
-    pub fn id_of(&self, family: Family, chain: &GuardChain) -> Option<Id> {
-        self.ids.get(&(family, chain.clone())).copied()
+    pub fn id_of(&self, family: Family, chain: SourceChain) -> Option<Id> {
+        self.ids.get(&(family, chain)).copied()
     }
 
     /// Makes the caller a user of the chain. [`Self::write`] must follow.
     pub fn acquire(
         &mut self,
-        (family, chain): (Family, &GuardChain),
+        (family, chain): (Family, SourceChain),
         own_sets: &OwnSets,
         ids: &mut Ids,
         sets: &mut IntervalSets,
     ) -> Id {
-        if let Some(id) = self.id_of(family, chain) {
+        if let Some(id) = self.id_of(family, chain.clone()) {
             self.store.acquire(&id);
             return id;
         }
@@ -138,7 +137,7 @@ impl GuardChains {
         self.ids.insert((family, chain.clone()), id);
         let state = ChainState {
             family,
-            chain: chain.clone(),
+            chain,
             written: None,
             made: 0,
         };
@@ -288,11 +287,12 @@ impl GuardChains {
             if !edits.has_room(Edits::weight_of(&rules) + ROOM_FOR_A_STEP) {
                 return Progress::OutOfRoom;
             }
-            let name = chain_name(id);
+            let map = state.chain.map();
+            let name = SourceChain::name(map, id);
             if state.written.is_none() {
                 edits.add_chain(&name, None);
                 edits
-                    .add(CHAINS)
+                    .add(map)
                     .verdict(&register::key(id), Verdict::Goto(&name));
                 state.made = edits.now;
             }
@@ -318,17 +318,18 @@ impl GuardChains {
             return false;
         };
         if let Some(versions) = &state.written {
-            edits.delete(CHAINS, &register::key(id));
-            edits.delete_chain(&chain_name(id));
+            let map = state.chain.map();
+            edits.delete(map, &register::key(id));
+            edits.delete_chain(&SourceChain::name(map, id));
             // The kernel tells its listeners of each rule that goes with the chain.
-            edits.charge(state.chain.tests().len());
+            edits.charge(state.chain.size());
             sets.release(sets_of(versions), edits.now);
         }
         sets.release(state.chain.own_sets(), edits.now);
         for label in state.chain.lists() {
             (self.lists).remove_user(&(label.clone(), state.family), id, sets, edits.now);
         }
-        if self.id_of(state.family, &state.chain) == Some(id) {
+        if self.id_of(state.family, state.chain.clone()) == Some(id) {
             self.ids.remove(&(state.family, state.chain));
         }
         self.stale.remove(&id);

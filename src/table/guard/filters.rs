@@ -10,6 +10,7 @@ use super::chain::GuardChain;
 use super::chains::GuardChains;
 use super::filter::{CompiledGuard, Filter, OwnSets, chain_of_policies};
 use super::sets::{self, DEFAULTS, OUTSIDERS_ONLY};
+use super::source_chain::SourceChain;
 use crate::firewall::{Guard, PREFIX_LENGTHS, PolicyMemo};
 use crate::model::Family;
 use crate::table::base::register::{self, ADMIT, DENY, ID_BITS, Id};
@@ -96,7 +97,7 @@ impl Filters {
                     .get(&bare)
                     .filter(|it| it.family == family)?;
                 chain_ids.push(bare);
-                Some(state.chain.clone())
+                state.chain.as_guard().cloned()
             })
         };
         let mut filter = Filter {
@@ -163,7 +164,8 @@ impl Filters {
                 distinct.push(chain);
             }
         }
-        let acquire = |chain| {
+        let acquire = |chain: &GuardChain| {
+            let chain = SourceChain::Guard(chain.clone());
             self.chains
                 .acquire((filter.family, chain), own_sets, ids, sets)
         };
@@ -219,9 +221,10 @@ impl Filters {
             if edits.room() == 0 {
                 return Progress::OutOfRoom;
             }
-            let value = chain
-                .verdict()
-                .or_else(|| self.chains.id_of(filter.family, chain));
+            let value = chain.verdict().or_else(|| {
+                self.chains
+                    .id_of(filter.family, SourceChain::Guard(chain.clone()))
+            });
             let value = match value.unwrap_or(DENY) {
                 value if filter.outsiders_only && value != ADMIT => value | OUTSIDERS_ONLY,
                 value => value,

@@ -7,24 +7,37 @@ use jiff::Timestamp;
 
 use super::Filters;
 use super::chain::{ChainTest, SetRef, Suspects};
-use crate::firewall::{KeptRestrictions, KeptTest};
+use super::limits::ChainLimit;
+use crate::firewall::{KeptLimit, KeptRestrictions, KeptTest};
 use crate::model::{Action, AddressSet, FrontendKey, Listing, Ranges, Timetable};
-use crate::table::base::SetName;
-use crate::table::base::register::{DENY, Id};
+use crate::table::base::register::{DENY, ID_BITS};
+use crate::table::base::{Column, Columns, SetName};
 use crate::table::interval_sets::{parse_elements, parse_timed};
 use crate::wire::nft::SetDump;
 
 impl Filters {
-    /// `frontends` come with the ids of their filters, and `lists` has the sets of named lists,
+    /// `frontends` come with their columns, and `lists` has the sets of named lists,
     /// as they were at `now`.
     pub fn add_to_kept(
         &self,
-        frontends: impl Iterator<Item = (FrontendKey, Id)>,
+        frontends: impl Iterator<Item = (FrontendKey, Columns)>,
         lists: &BTreeMap<String, SetDump>,
         now: Timestamp,
         kept: &mut KeptRestrictions,
     ) {
-        for (frontend, id) in frontends {
+        for (frontend, columns) in frontends {
+            let limiter = self.chains.store.get(&(columns[Column::Limiter] & ID_BITS));
+            let limits = limiter.and_then(|it| it.chain.as_limiter()).into_iter();
+            for limit in limits
+                .flat_map(|it| it.limits())
+                .filter(|it| it.meter.spares_members)
+            {
+                kept.limits
+                    .entry(frontend)
+                    .or_default()
+                    .insert(kept_limit(limit));
+            }
+            let id = columns[Column::Filter];
             let chains = self.get(id).into_iter().flat_map(|filter| filter.chains());
             // A filter that admits nobody has lost its tests, so its frontend counts as new.
             let mut telling = Vec::from_iter(chains.filter(|it| it.verdict() != Some(DENY)));
@@ -65,10 +78,7 @@ impl Filters {
 }
 
 fn kept_test(test: &ChainTest) -> KeptTest {
-    let lists = test.passing.iter().filter_map(|set| match set {
-        SetRef::List(label) => Some(label.clone()),
-        SetRef::Own(_) => None,
-    });
+    let lists = test.passing.iter().filter_map(SetRef::label).cloned();
     KeptTest {
         action: if test.is_enforced {
             Action::Enforce
@@ -80,5 +90,14 @@ fn kept_test(test: &ChainTest) -> KeptTest {
             Suspects::Everyone => None,
         },
         admitted: lists.collect(),
+    }
+}
+
+fn kept_limit(limit: &ChainLimit) -> KeptLimit {
+    KeptLimit {
+        kind: limit.meter.kind,
+        value: limit.meter.value,
+        action: limit.meter.action,
+        except: limit.except.clone(),
     }
 }

@@ -11,13 +11,17 @@ mod exemptions;
 mod filter;
 mod filters;
 mod kept;
+mod limits;
 mod lists;
 mod rules;
 mod screen;
 mod sets;
+mod source_chain;
 
 pub use early::{EarlyHook, HOOK_CHAIN};
 pub use filter::{CompiledGuard, Filter, OwnSets};
 pub use filters::Filters;
+pub use limits::{LimiterChain, declarations as limit_declarations, limit_chain};
 pub use rules::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, enforcement, judge_chain};
-pub use sets::{declarations, tcp_backends};
+pub use sets::{OUTSIDERS_ONLY, declarations, tcp_backends};
+pub use source_chain::SourceChain;

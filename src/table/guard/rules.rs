@@ -1,7 +1,5 @@
 //! The chains that judge a source by the filter whose id is in the register, and count the result.
 
-use std::time::Duration;
-
 use compact_str::CompactString;
 use ipnet::IpNet;
 
@@ -10,20 +8,17 @@ use super::sets::{self, CHAINS, DEFAULTS, OUTSIDERS_ONLY, length_bit};
 use crate::firewall::PREFIX_LENGTHS;
 use crate::model::Family;
 use crate::plan::loopback;
-use crate::table::accounts::Counter;
+use crate::table::accounts::{BUCKET_LIFETIME, Counter};
 use crate::table::base::register::{
     self, ADMIT, AUDIT, DENY, ID_BITS, IDS, REGISTER, Register, TAG, flag,
 };
 use crate::table::base::{Column, Feature, KeyKind, Layout, load, per_family};
 use crate::table::sources::{SOURCE_LIFETIME, SourceSet};
-use crate::wire::nft::{Field, Limit, Rule, Verdict};
+use crate::wire::nft::{Field, Rule, Verdict};
 
 /// nfnetlink_log groups.
 pub const DENIED_LOG_GROUP: u16 = 10250;
 pub const AUDITED_LOG_GROUP: u16 = 10251;
-
-/// The short life of a bucket lets a changed rate take hold.
-const BUCKET_LIFETIME: Duration = Duration::from_secs(60);
 
 /// For a packet that no NAT chain will judge, or not yet. It drops the packet, or leaves it as it was.
 pub fn screen_chain(kind: KeyKind) -> CompactString {
@@ -50,6 +45,7 @@ pub fn enforcement(kind: KeyKind) -> [Rule; 3] {
 impl Layout<'_> {
     pub fn guard(&mut self) {
         self.exemptions();
+        self.limits();
         for family in self.options.families() {
             self.judge(family);
             self.note(Counter::Denied, family, DENIED_LOG_GROUP);
@@ -136,8 +132,7 @@ impl Layout<'_> {
     /// Counts a packet for the account in the register and for its source. The first packet of a
     /// source is always logged, so that a noisy client hides no rare one.
     fn note(&mut self, counter: Counter, family: Family, log_group: u16) {
-        let rate = self.options.denial_log_rate;
-        let logs = rate > 0 && self.options.has(Feature::Log);
+        let logs = self.options.denial_log_rate > 0 && self.options.has(Feature::Log);
         let has_limits = self.options.has(Feature::Limit);
         let set = SourceSet { counter, family };
         let (key, sources) = (&set.key(), &set.name());
@@ -155,20 +150,10 @@ impl Layout<'_> {
         if logs {
             first = first.log(log_group);
         }
-        let limit = Limit {
-            rate,
-            unit: Duration::from_secs(1),
-            burst: rate,
-            over: false,
-        };
-        let sampled =
-            Rule::new().metered(REGISTER, &counter.log_allowances(), BUCKET_LIFETIME, limit);
+        let sampled = self.within_log_rate(&counter.log_allowances());
 
         let log_chain = per_family(&format!("log-{}", counter.name()), family);
-        self.chain(
-            log_chain.clone(),
-            (logs && has_limits).then(|| sampled.log(log_group)),
-        );
+        self.chain(log_chain.clone(), sampled.map(|rule| rule.log(log_group)));
         let to_log = || Rule::new().goto(&log_chain);
         let first_chain = per_family(&format!("first-{}", counter.name()), family);
         self.chain(first_chain.clone(), [first.then(Verdict::Return), to_log()]);

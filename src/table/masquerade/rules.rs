@@ -4,7 +4,7 @@
 //! connection is in a chain ahead of all others, and masquerading in one that takes its turn.
 
 use crate::model::Family;
-use crate::table::base::{Feature, Layout, SetName, per_family};
+use crate::table::base::{Feature, Layout, SetName, per_family, translated};
 use crate::wire::nft::{BaseChain, Field, Hook, Rule};
 
 /// The nfnetlink_log group that hears of connections in other conntrack zones than the default.
@@ -85,10 +85,4 @@ impl Layout<'_> {
             vec![translated().goto(MASQUERADE), masquerade(asks)],
         );
     }
-}
-
-/// Matches a connection whose destination any program has changed.
-fn translated() -> Rule {
-    const DNAT_DONE: u32 = 1 << 5;
-    Rule::new().has_any_bit(Field::ConnectionStatus, &DNAT_DONE.to_ne_bytes())
 }

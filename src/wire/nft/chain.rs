@@ -7,6 +7,7 @@ use crate::wire::Writer;
 pub enum Hook<'a> {
     Prerouting,
     Input,
+    Forward,
     Output,
     Postrouting,
     /// A device's ingress, in a `netdev` table.
@@ -56,6 +57,7 @@ impl<'a> BaseChain<'a> {
         let (number, device) = match self.hook {
             Hook::Prerouting => (0, None),
             Hook::Input => (1, None),
+            Hook::Forward => (2, None),
             Hook::Output => (3, None),
             Hook::Postrouting => (4, None),
             Hook::NetdevIngress(device) => (0, Some(device)),

@@ -91,6 +91,13 @@ impl RuleDump {
         self.immediates().find_map(|data| data.bytes(DATA_VALUE))
     }
 
+    /// The offset of the first [`Field::Turn`] that it loads.
+    pub fn turn_offset(&self) -> Option<u32> {
+        const OFFSET: u16 = 4;
+        let (_, turn) = self.expressions().find(|(name, _)| *name == "numgen")?;
+        turn.u32(OFFSET)
+    }
+
     fn immediates(&self) -> impl Iterator<Item = Attributes<'_>> {
         let immediates = self.expressions().filter(|(name, _)| *name == "immediate");
         immediates.filter_map(|(_, immediate)| immediate.nested(IMMEDIATE_DATA))

@@ -22,6 +22,12 @@ pub enum Field {
     Random {
         modulus: u32,
     },
+    /// `offset` plus each number below `modulus` in turn. With a modulus of 1 it is a constant,
+    /// which `nft` allows in a key in no other way.
+    Turn {
+        modulus: u32,
+        offset: u32,
+    },
     /// `offset` plus the Jenkins hash of the fields, scaled to below `modulus`.
     Hash {
         of: &'static [Field],
@@ -30,6 +36,7 @@ pub enum Field {
         offset: u32,
     },
     TcpFlags,
+    TcpAcknowledgement,
     /// As on the wire: a VLAN tag that the kernel has stripped is put back.
     EtherType,
     DestinationMac,

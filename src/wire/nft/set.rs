@@ -113,6 +113,11 @@ pub enum SetKind<'a> {
         size: u32,
         value: &'a [Field],
     },
+    /// Filled by rules, with a list of open connections for each key. The kernel removes an
+    /// element once its list is empty, and allows no timeouts here.
+    OpenConnections {
+        size: u32,
+    },
     Map(&'a [Field]),
     VerdictMap,
 }
@@ -132,7 +137,7 @@ impl SetKind<'_> {
             Self::Plain => (0, &[]),
             Self::ConstantIntervals => (libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL, &[]),
             Self::ExpiringIntervals => (libc::NFT_SET_TIMEOUT | libc::NFT_SET_INTERVAL, &[]),
-            Self::Counters => (libc::NFT_SET_EVAL, &[]),
+            Self::Counters | Self::OpenConnections { .. } => (libc::NFT_SET_EVAL, &[]),
             Self::Dynamic { value, .. } => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, value),
             Self::Map(value) => (0, value),
             Self::VerdictMap => (libc::NFT_SET_MAP, &[]),
@@ -151,7 +156,9 @@ impl SetKind<'_> {
                 .u32(SET_DATA_LENGTH, length(value));
         }
         match self {
-            Self::Dynamic { size, .. } => _ = set.nest(DESCRIPTION, |it| _ = it.u32(SIZE, size)),
+            Self::Dynamic { size, .. } | Self::OpenConnections { size } => {
+                _ = set.nest(DESCRIPTION, |it| _ = it.u32(SIZE, size))
+            }
             Self::VerdictMap => _ = set.u32(SET_DATA_TYPE, libc::NFT_DATA_VERDICT),
             // An expired interval matches nothing, whether or not it has been collected. But while
             // Linux 6.1 collects one, a lookup can miss the first address of the next.

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::policies::ports::PORTS;
+use crate::floods::{CONNECTION_LIMIT, COOKIES, RATE_LIMIT};
 use crate::rig::{ALLOW_LISTS, DENY_LISTS};
 
 pub const DENY: &str = "kube-sluice/deny-source-ranges";
@@ -156,6 +157,17 @@ pub fn cases() -> Vec<Case> {
         (CILIUM, "allow", true),
         (CILIUM, "deny", true),
         (CILIUM, "block", false),
+        (RATE_LIMIT, "1", true),
+        (RATE_LIMIT, " 020\n", true),
+        (RATE_LIMIT, "0", false),
+        (RATE_LIMIT, "20/s", false),
+        (RATE_LIMIT, "", false),
+        (CONNECTION_LIMIT, "100000", true),
+        (CONNECTION_LIMIT, "100001", false),
+        (CONNECTION_LIMIT, "-5", false),
+        (COOKIES, "on", true),
+        (COOKIES, "auto", true),
+        (COOKIES, "true", false),
     ] {
         add(Some(key), json!(value), valid);
     }

@@ -184,8 +184,8 @@ impl Wire {
         let socket = sender.run(|| Socket::new(Domain::PACKET, Type::RAW, None));
         Self {
             socket: socket.unwrap(),
-            from: link_address(sender, from),
-            to: link_address(receiver, to).addr().unwrap(),
+            from: sender.link_address(from),
+            to: receiver.link_address(to).addr().unwrap(),
         }
     }
 
@@ -219,15 +219,6 @@ impl Wire {
             .unwrap();
         }
     }
-}
-
-fn link_address(netns: &Netns, name: &str) -> LinkAddr {
-    netns.run(|| {
-        let addresses = nix::ifaddrs::getifaddrs().unwrap();
-        let mut named = addresses.filter(|it| it.interface_name == name);
-        let found = named.find_map(|it| it.address?.as_link_addr().copied());
-        found.unwrap_or_else(|| panic!("no interface {name}"))
-    })
 }
 
 /// Notes the source port of each TCP and UDP packet that reaches a hook.

@@ -10,7 +10,7 @@ mod exemptions;
 mod expiry;
 pub mod ports;
 mod rules;
-mod unreadable;
+pub mod unreadable;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

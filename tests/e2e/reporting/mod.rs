@@ -23,14 +23,14 @@ pub fn run(netns: &Netns, args: &[&str]) -> (Option<i32>, String) {
 
 /// What `status` prints on the lab's first node.
 #[track_caller]
-fn status_text(lab: &Lab, args: &[&str]) -> String {
+pub fn status_text(lab: &Lab, args: &[&str]) -> String {
     let (code, printed) = run(&lab.node().netns, &[&["status"], args].concat());
     assert_eq!(code, Some(0), "{printed}");
     printed
 }
 
 #[track_caller]
-fn status_json(lab: &Lab, args: &[&str]) -> Value {
+pub fn status_json(lab: &Lab, args: &[&str]) -> Value {
     serde_json::from_str(&status_text(lab, &[args, &["-o", "json"]].concat())).unwrap()
 }
 

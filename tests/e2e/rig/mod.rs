@@ -20,6 +20,7 @@ pub mod api_server;
 pub mod cluster;
 pub mod daemon;
 pub mod firewall;
+pub mod flood;
 pub mod http;
 pub mod kubelet;
 pub mod lab;

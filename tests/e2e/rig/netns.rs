@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
-use nix::sys::{prctl, signal::Signal};
+use nix::sys::{prctl, signal::Signal, socket::LinkAddr};
 use tokio::runtime::{Builder, Runtime};
 
 /// A network namespace. It ends with its last clone, socket and process.
@@ -141,6 +141,25 @@ impl Netns {
     pub fn sysctl(&self, name: &str, value: &str) {
         self.run(|| std::fs::write(format!("/proc/sys/net/{name}"), value))
             .unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
+    }
+
+    /// Reads such a file that holds one number.
+    pub fn read_sysctl(&self, name: &str) -> u32 {
+        let text = self.run(|| std::fs::read_to_string(format!("/proc/sys/net/{name}")));
+        let text = text.unwrap_or_else(|error| panic!("cannot read {name}: {error}"));
+        text.trim().parse().unwrap()
+    }
+
+    pub fn conntrack_entries(&self) -> u32 {
+        self.read_sysctl("netfilter/nf_conntrack_count")
+    }
+
+    /// A link's hardware address and index.
+    pub fn link_address(&self, name: &str) -> LinkAddr {
+        let addresses = self.run(nix::ifaddrs::getifaddrs).unwrap();
+        let mut named = addresses.filter(|it| it.interface_name == name);
+        let found = named.find_map(|it| it.address?.as_link_addr().copied());
+        found.unwrap_or_else(|| panic!("no interface {name}"))
     }
 
     /// Joins two namespaces by a veth pair, with both ends up.

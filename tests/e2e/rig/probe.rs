@@ -206,7 +206,8 @@ impl Probe {
         }
     }
 
-    fn open(&self) -> Result<Connection, Outcome> {
+    /// The same, or what became of the attempt.
+    pub fn open(&self) -> Result<Connection, Outcome> {
         let socket = self.bound_socket();
         socket.set_nonblocking(true).unwrap();
         match socket.connect(&self.target.into()) {
@@ -272,6 +273,16 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// How long [`Connection::ask`] waits.
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        self.patience = stretched(patience);
+        self
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
     /// One more round trip.
     pub fn ask(&self) -> Outcome {
         self.ask_within(self.patience)

@@ -135,9 +135,11 @@ impl Block<'_> {
     }
 
     fn is_filled_by_packets(&self) -> bool {
-        self.lines
+        let counts_connections = ["source-connections", "shared-connections"];
+        counts_connections
             .iter()
-            .any(|line| line.starts_with("flags") && line.contains("timeout"))
+            .any(|it| self.name.starts_with(it))
+            || (self.lines.iter()).any(|line| line.starts_with("flags") && line.contains("timeout"))
     }
 
     fn is_keyed_by_id(&self) -> bool {
@@ -159,13 +161,16 @@ impl Block<'_> {
         }
         let name = match self.name.split_once(['-', '/']) {
             // The rest is the interface's index, an id, or a digest of the host's own addresses.
-            Some((kind @ ("ingress" | "fence" | "ranges4" | "ranges6"), _)) => kind,
+            Some((kind @ ("ingress" | "fence" | "limiter" | "ranges4" | "ranges6"), _)) => kind,
             _ => self.name,
         };
         let count = blocks.iter().filter(|it| it.name.starts_with(name)).count();
         let mut add = |fact: String| facts.insert(format!("{name}: {fact}"));
         add(format!("{count} of this name"));
-        if name == "fence" || name.starts_with("ranges") || self.is_filled_by_packets() {
+        if ["fence", "limiter"].contains(&name)
+            || name.starts_with("ranges")
+            || self.is_filled_by_packets()
+        {
             return;
         }
         for (position, line) in self

@@ -18,7 +18,7 @@ use crate::rig::*;
 const MOST_EVENTS: usize = 5000;
 
 /// Runs `work` beside a listener, and returns the number of events in each commit.
-fn commits_during(netns: &Netns, work: impl FnOnce()) -> Vec<usize> {
+pub fn commits_during(netns: &Netns, work: impl FnOnce()) -> Vec<usize> {
     const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES as u16) << 8 | 15;
     let listener = netns
         .run(|| {

@@ -1,7 +1,7 @@
 //! The table itself: its ownership, the size of its transactions, and the way from format 1.
 
 mod affinity;
-mod bounded;
+pub mod bounded;
 mod first_packet;
 mod migration;
 pub mod ownership;

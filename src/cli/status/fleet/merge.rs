@@ -7,15 +7,19 @@ use serde::Serialize;
 
 use crate::cli::fleet::concerns;
 use crate::model::ObjectId;
-use crate::observe::Traffic;
 use crate::observe::census::{MOST_AUDITED_ROWS, Sources};
+use crate::observe::clients::{ClientTally, MOST_TOP_CLIENTS, TopClient};
 use crate::observe::report::{MOST_DENIED_SOURCES, Refusals, Report};
+use crate::observe::{FloodCounts, Traffic};
+use crate::plan::Flood;
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct FleetReport {
     pub service: String,
     #[serde(flatten)]
     pub refusals: Refusals,
+    pub top_clients: Vec<TopClient>,
     pub nodes: Vec<NodePart>,
 }
 
@@ -26,6 +30,10 @@ pub struct NodePart {
     pub answered: bool,
     pub denied_packets: u64,
     pub audited_packets: u64,
+    #[serde(skip_serializing_if = "FloodCounts::is_empty")]
+    pub flood_counts: FloodCounts,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flood: Option<Box<Flood>>,
     /// How it disagrees with the others, or why it did not answer.
     pub concerns: Vec<String>,
     #[serde(skip)]
@@ -42,6 +50,7 @@ pub struct Merger {
     totals: Refusals,
     denied: Sources,
     audited: Sources,
+    clients: ClientTally,
     nodes: Vec<NodePart>,
 }
 
@@ -76,6 +85,10 @@ impl Merger {
             part.denied_packets = service.refusals.denied.unwrap_or_default().packets;
             part.audited_packets = service.refusals.audited.unwrap_or_default().packets;
             part.restriction_digest = service.restriction_digest;
+            (part.flood_counts, part.flood) = (service.flood_counts, service.status.flood);
+            for client in service.top_clients.into_iter().flatten() {
+                self.clients.add(client);
+            }
             self.add_refusals(service.refusals);
         }
         self.nodes.push(part);
@@ -142,6 +155,7 @@ impl Merger {
                 audited_prefixes: self.audited.prefixes(),
                 ..self.totals
             },
+            top_clients: self.clients.take_top(MOST_TOP_CLIENTS),
             nodes: self.nodes,
         })
     }

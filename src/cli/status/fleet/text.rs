@@ -6,7 +6,8 @@ use std::io::{self, Write};
 
 use super::merge::FleetReport;
 use crate::cli::output::{GOOD, STRONG, WARNING, abridged};
-use crate::cli::status::text::{refused, section};
+use crate::cli::status::text::{floods, refused, section};
+use crate::observe::FloodCounts;
 
 const NODES_SHOWN: usize = 10;
 const CONCERNS_SHOWN: usize = 20;
@@ -15,6 +16,7 @@ pub fn write(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
     let FleetReport {
         service,
         refusals,
+        top_clients,
         nodes,
     } = report;
     writeln!(
@@ -25,7 +27,9 @@ pub fn write(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
         refusals.denied.unwrap_or_default().packets,
         refusals.audited.unwrap_or_default().packets,
     )?;
+    limits_and_floods(out, report)?;
     refused::write(out, &[(service.clone(), refusals)], usize::MAX)?;
+    floods::top_clients(out, service, top_clients)?;
 
     let mut busiest = Vec::from_iter(
         nodes
@@ -43,6 +47,37 @@ pub fn write(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
     section(out, &["BUSIEST NODES", "DENIED", "AUDITED"], rows)?;
     writeln!(out)?;
     concerns(out, report)
+}
+
+fn limits_and_floods(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
+    let total = |count: fn(FloodCounts) -> Option<u64>| {
+        let counts = report.nodes.iter().filter_map(|it| count(it.flood_counts));
+        counts.reduce(u64::saturating_add)
+    };
+    let totals = [
+        (total(|it| Some(it.limited?.dropped())), "packets limited"),
+        (
+            total(|it| Some(it.limited?.audited)),
+            "over an audited limit",
+        ),
+        (total(|it| it.turned_away), "packets turned away"),
+        (total(FloodCounts::all_cookies_sent), "SYN cookies sent"),
+        (total(|it| it.cookies_accepted), "returned"),
+    ];
+    let totals = totals
+        .iter()
+        .filter_map(|(count, what)| Some(format!("{} {what}", (*count)?)));
+    let totals = Vec::from_iter(totals);
+    if !totals.is_empty() {
+        writeln!(out, "{}", totals.join(", "))?;
+    }
+    let flooded = report.nodes.iter().filter(|it| it.flood.is_some());
+    let flooded = Vec::from_iter(flooded.map(|it| it.node.escape_debug()));
+    if !flooded.is_empty() {
+        let nodes = abridged(&flooded, flooded.len());
+        writeln!(out, "{WARNING}It is flooded{WARNING:#} on {nodes}")?;
+    }
+    Ok(())
 }
 
 fn concerns(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! The daemon's report, as tables.
 
+pub mod floods;
 pub mod refused;
 mod sources;
 
@@ -10,6 +11,7 @@ use std::net::SocketAddr;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::cli::output::{BAD, GOOD, STRONG, WARNING, table};
+use crate::flood::Fill;
 use crate::model::{Family, ObjectId, Severity};
 use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::FrontendStatus;
@@ -22,6 +24,7 @@ pub fn write(out: &mut dyn Write, report: &Report, in_full: bool) -> io::Result<
     interfaces(out, report)?;
     if !in_full {
         sources::lists_and_policies(out, report)?;
+        floods::limits_of_policies(out, report)?;
     }
     services(out, &report.services, in_full)
 }
@@ -32,8 +35,14 @@ pub fn services(out: &mut dyn Write, services: &[ServiceReport], in_full: bool) 
     sources::ranges(out, services, shown)?;
     let refusals = Vec::from_iter(services.iter().map(|it| (name(it), &it.refusals)));
     refused::write(out, &refusals, shown)?;
+    floods::limits(out, services)?;
+    floods::defences(out, services)?;
     connections(out, services)?;
     open_connections(out, services)?;
+    for service in services {
+        let clients = service.top_clients.as_deref().unwrap_or_default();
+        floods::top_clients(out, &name(service), clients)?;
+    }
     problems(out, services)
 }
 
@@ -69,6 +78,13 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             "not owned: a change by another program is repaired"
         };
         writeln!(out, "Table format {}, {ownership}", tables.format)?;
+    }
+    if let Fill {
+        entries,
+        limit: limit @ 1..,
+    } = report.conntrack
+    {
+        writeln!(out, "Conntrack holds {entries} of {limit} entries")?;
     }
     if !report.missing_kernel_features.is_empty() {
         let names = report.missing_kernel_features.join(", ");
@@ -152,11 +168,10 @@ fn connections(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()
         let counts = service
             .connections
             .filter(|counts| *counts != Default::default())?;
-        let cell = |count: Option<u64>| count.map_or("-".into(), |count| count.to_string());
         Some([
             name(service),
-            cell(counts.forwarded),
-            cell(counts.no_backend),
+            floods::cell(counts.forwarded),
+            floods::cell(counts.no_backend),
             counts.pins_refused.to_string(),
         ])
     });

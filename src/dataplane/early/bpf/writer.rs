@@ -14,6 +14,7 @@ use super::layout::{
 };
 use super::pauses::{Pause, Pauses, pause_of};
 use super::sets::Sets;
+use crate::dataplane::bpf::Frontend;
 use crate::dataplane::early::guarded::{GuardedService, NodeAddresses};
 use crate::firewall::Guard;
 use crate::model::{Action, Family, FrontendKey, ListName, PerFamily, Ranges};
@@ -71,7 +72,7 @@ impl Writer {
 }
 
 pub(super) struct GuardMaps {
-    frontends: BpfHashMap<MapData, layout::Frontend, layout::Guard>,
+    frontends: BpfHashMap<MapData, Frontend, layout::Guard>,
     sets: Sets,
     is_stateless: bool,
     /// By the Service's number.
@@ -90,7 +91,7 @@ struct Written {
 
 impl GuardMaps {
     pub fn new(
-        frontends: BpfHashMap<MapData, layout::Frontend, layout::Guard>,
+        frontends: BpfHashMap<MapData, Frontend, layout::Guard>,
         sets: Sets,
         is_stateless: bool,
     ) -> Self {
@@ -147,7 +148,7 @@ impl GuardMaps {
                     _ = self.frontends.remove(&frontend.into());
                 }
                 new.frontends.push(frontend);
-                let key = layout::Frontend::from(frontend);
+                let key = Frontend::from(frontend);
                 let outcome = self.frontends.insert(key, guard, 0);
                 self.note(outcome);
             }

@@ -38,6 +38,11 @@ impl Rule {
             Field::SourcePort => ("payload", &[TRANSPORT, 0, 2]),
             Field::DestinationPort => ("payload", &[TRANSPORT, 2, 2]),
             Field::TcpFlags => ("payload", &[TRANSPORT, 13, 1]),
+            Field::TcpAcknowledgement => ("payload", &[TRANSPORT, 8, 4]),
+            Field::Turn { modulus, offset } => (
+                "numgen",
+                &[modulus, libc::NFT_NG_INCREMENTAL as u32, offset],
+            ),
             Field::EtherType => ("payload", &[LINK, 12, 2]),
             Field::DestinationMac => ("payload", &[LINK, 0, 6]),
             Field::NextHeader(Family::V4) => ("payload", &[NETWORK, 9, 1]),

@@ -1,13 +1,15 @@
 //! Rules, built an expression at a time in the shapes that `nft` itself writes, so that it can
 //! list them and load the listing again.
 
+mod dynamic;
 mod load;
+mod proxy;
 
 use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::field::{register, words};
+use super::field::register;
 use super::numbers::*;
 use super::{Field, Key, TableFamily};
 use crate::model::{Family, Protocol};
@@ -140,13 +142,6 @@ impl Rule {
         self.lookup(key, set, true, None)
     }
 
-    /// Matches by a bucket that the set keeps for the key, and makes afresh after `lifetime`.
-    pub fn metered(self, key: &[Field], set: &str, lifetime: Duration, limit: Limit) -> Self {
-        self.add_with(DYNSET_ADD, (key, set), lifetime, "limit", |it| {
-            limit.write(it)
-        })
-    }
-
     /// Matches by a bucket of the rule's own.
     pub fn limited(self, limit: Limit) -> Self {
         self.expression("limit", |it| limit.write(it))
@@ -180,27 +175,6 @@ impl Rule {
     /// Leaves the address as it is.
     pub fn dnat_to_port(self, port: u16) -> Self {
         self.constant(&port.to_be_bytes()).dnat(None)
-    }
-
-    /// Adds the key with its value. A key that is there keeps its value, and gets the timeout anew.
-    pub fn remember(self, key: &[Field], value: Field, map: &str, timeout: Duration) -> Self {
-        self.edit_map(DYNSET_UPDATE, key, value, map, timeout)
-    }
-
-    pub fn forget(self, key: &[Field], map: &str) -> Self {
-        const DELETE: u32 = 2;
-        // The kernel demands a value even here, and ignores it.
-        self.edit_map(DELETE, key, Field::Priority, map, Duration::ZERO)
-    }
-
-    /// Adds the key with a counter, which counts this packet.
-    pub fn count_in(self, key: &[Field], set: &str, lifetime: Duration) -> Self {
-        self.add_with(DYNSET_ADD, (key, set), lifetime, "counter", |_| {})
-    }
-
-    /// The same, and a key that is there gets its whole lifetime anew.
-    pub fn count_again(self, key: &[Field], set: &str, lifetime: Duration) -> Self {
-        self.add_with(DYNSET_UPDATE, (key, set), lifetime, "counter", |_| {})
     }
 
     /// Sets the mark to `mark & keep ^ flip`.
@@ -274,6 +248,15 @@ impl Rule {
         self.expression("log", |log| _ = log.bytes(GROUP, &group.to_be_bytes()))
     }
 
+    /// The same, with a word that tells the reader why.
+    pub fn log_as(self, prefix: &str, group: u16) -> Self {
+        const GROUP: u16 = 1;
+        const PREFIX: u16 = 2;
+        self.expression("log", |log| {
+            log.bytes(GROUP, &group.to_be_bytes()).text(PREFIX, prefix);
+        })
+    }
+
     /// At most 127 bytes, without a double quote.
     pub fn comment(mut self, text: &str) -> Self {
         const COMMENT: u8 = 0;
@@ -314,15 +297,6 @@ impl Rule {
         })
     }
 }
-
-const DYNSET_NAME: u16 = 1;
-const DYNSET_OPERATION: u16 = 3;
-const DYNSET_KEY_REGISTER: u16 = 4;
-const DYNSET_VALUE_REGISTER: u16 = 5;
-const DYNSET_TIMEOUT: u16 = 6;
-const DYNSET_EXPRESSION: u16 = 7;
-const DYNSET_ADD: u32 = 0;
-const DYNSET_UPDATE: u32 = 1;
 
 /// Expressions.
 impl Rule {
@@ -398,50 +372,6 @@ impl Rule {
                 lookup.u32(DESTINATION_REGISTER, register);
             }
         })
-    }
-
-    /// Adds the key with a stateful expression, unless it is there, and runs that expression.
-    fn add_with(
-        self,
-        operation: u32,
-        (key, set): (&[Field], &str),
-        timeout: Duration,
-        name: &str,
-        fill: impl FnOnce(&mut Writer),
-    ) -> Self {
-        self.load_all(key, 0).expression("dynset", |dynset| {
-            dynset
-                .text(DYNSET_NAME, set)
-                .u32(DYNSET_OPERATION, operation);
-            dynset.u32(DYNSET_KEY_REGISTER, register(0));
-            dynset.u64(DYNSET_TIMEOUT, timeout.as_millis() as u64);
-            dynset.nest(DYNSET_EXPRESSION, |it| {
-                it.text(EXPRESSION_NAME, name).nest(EXPRESSION_DATA, fill);
-            });
-        })
-    }
-
-    fn edit_map(
-        self,
-        operation: u32,
-        key: &[Field],
-        value: Field,
-        map: &str,
-        timeout: Duration,
-    ) -> Self {
-        let value_word = words(key).next_multiple_of(4);
-        self.load_all(key, 0)
-            .load(value, value_word)
-            .expression("dynset", |dynset| {
-                dynset
-                    .text(DYNSET_NAME, map)
-                    .u32(DYNSET_OPERATION, operation);
-                dynset.u32(DYNSET_KEY_REGISTER, register(0));
-                dynset.u32(DYNSET_VALUE_REGISTER, register(value_word));
-                if !timeout.is_zero() {
-                    dynset.u64(DYNSET_TIMEOUT, timeout.as_millis() as u64);
-                }
-            })
     }
 
     /// The registers hold an address of the family, if there is one, and then the port.

@@ -1,0 +1,302 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+//
+// Turns a SYN into the SYN-ACK that nftables' `synproxy` would send, and sends
+// it back. `synproxy` then takes the client's ACK. Whatever is unusual is left
+// to it whole: VLAN tags, IP options, extension headers and SYNs with data.
+
+#include "frontend.h"
+
+#include <linux/if_packet.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/pkt_cls.h>
+#include <linux/tcp.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+
+// The kernel makes cookies only for a GPL-compatible program.
+char program_license[] SEC("license") = "GPL";
+
+// What one frontend's clients are told, and how many have been on this CPU.
+struct answer {
+  __u64 sent;
+  __u32 largest_segment;
+  __u32 window_scale;
+};
+
+// A NodePort is here under each of its addresses.
+MAP(answers, BPF_MAP_TYPE_PERCPU_HASH, struct frontend, struct answer, 65536,
+    BPF_F_NO_PREALLOC);
+// Holds `sluice_cookies`, for the classic filter to hand its packets to.
+MAP(while_alive, BPF_MAP_TYPE_PROG_ARRAY, __u32, __u32, 1, 0);
+
+enum {
+  IPV4_WITHOUT_OPTIONS = 0x45,
+  IPV4_MORE_FRAGMENTS_OR_OFFSET = 0x3fff,
+  IPV4_DONT_FRAGMENT = 0x4000,
+  HOP_LIMIT = 64,
+  FLAGS_AT = 13,
+  FIN_SYN_RST_ACK = 0x17,
+  SYN = 0x02,
+  ACK = 0x10,
+  LONGEST_HEADER = 60,
+  MOST_OPTIONS = 12,
+};
+
+enum { END, NOP, MSS, WINDOW_SCALE, SACK_PERMITTED, TIMESTAMPS = 8 };
+
+// `synproxy` reads the client's options from the low bits of the timestamp that
+// the client echoes.
+enum {
+  NO_SCALE = 0xf,
+  HIGHEST_SCALE = 14,
+  HAS_SACK = 0x10,
+  OPTION_BITS = 0x3f
+};
+
+// What the client has offered.
+struct offer {
+  __u32 option_bits;
+  __be32 timestamp;
+  bool has_timestamps;
+};
+
+// Options that the client has not offered are NOPs here.
+struct reply {
+  struct tcphdr header;
+  __be32 options[5];
+};
+
+// Without CAP_PERFMON, only a helper can read at a computed offset.
+static __always_inline struct offer read_options(struct __sk_buff *buffer,
+                                                 __u32 offset, __u32 end) {
+  struct offer offer = {.option_bits = NO_SCALE};
+  for (int count = 0; count < MOST_OPTIONS && offset + 2 <= end; count++) {
+    // Without CAP_PERFMON, even a helper may write only to stack that is set.
+    __u8 head[2] = {};
+    if (bpf_skb_load_bytes(buffer, offset, head, sizeof(head)) ||
+        head[0] == END) {
+      break;
+    }
+    __u32 kind = head[0], length = kind == NOP ? 1 : head[1];
+    if ((kind != NOP && length < 2) || offset + length > end) {
+      break;
+    }
+    if (kind == SACK_PERMITTED && length == 2) {
+      offer.option_bits |= HAS_SACK;
+    } else if (kind == WINDOW_SCALE && length == 3 &&
+               !bpf_skb_load_bytes(buffer, offset + 1, head, sizeof(head))) {
+      __u32 scale = head[1] < HIGHEST_SCALE ? head[1] : HIGHEST_SCALE;
+      offer.option_bits = (offer.option_bits & HAS_SACK) | scale;
+    } else if (kind == TIMESTAMPS && length == 10) {
+      __be32 timestamp = 0;
+      offer.has_timestamps =
+          !bpf_skb_load_bytes(buffer, offset + 2, &timestamp, 4);
+      offer.timestamp = timestamp;
+    }
+    offset += length;
+  }
+  return offer;
+}
+
+// Only the timestamp can remember the scale and SACK, so they go with it.
+static __always_inline void write_options(__be32 *options, struct offer offer,
+                                          const struct answer *answer) {
+  const __u32 nops = 0x01010101;
+  options[0] = bpf_htonl(MSS << 24 | 4 << 16 | answer->largest_segment);
+  options[1] = options[2] = options[3] = options[4] = nops;
+  if (!offer.has_timestamps) {
+    return;
+  }
+  __u32 sack = offer.option_bits & HAS_SACK ? SACK_PERMITTED << 8 | 2 : 0x0101;
+  // About a millisecond's ticks, which is all that a client asks of them.
+  __u32 clock = bpf_ktime_get_ns() >> 20;
+  options[1] = bpf_htonl(sack << 16 | TIMESTAMPS << 8 | 10);
+  options[2] = bpf_htonl((clock & ~OPTION_BITS) | offer.option_bits);
+  options[3] = offer.timestamp;
+  if ((offer.option_bits & NO_SCALE) != NO_SCALE) {
+    options[4] = bpf_htonl(NOP << 24 | WINDOW_SCALE << 16 | 3 << 8 |
+                           answer->window_scale);
+  }
+}
+
+// Replaces the TCP header at `offset`. The checksum is adjusted and not worked
+// out anew, since that of a frame from a virtual link may still be unfinished.
+static __always_inline bool write_segment(struct __sk_buff *buffer,
+                                          __u32 offset, __be32 *old,
+                                          __u32 old_length, __u32 cookie,
+                                          const struct answer *answer) {
+  const struct tcphdr *syn = (const void *)old;
+  struct reply reply = {.header = {
+                            .source = syn->dest,
+                            .dest = syn->source,
+                            .seq = bpf_htonl(cookie),
+                            .ack_seq = bpf_htonl(bpf_ntohl(syn->seq) + 1),
+                            .doff = sizeof(reply) / 4,
+                            .syn = 1,
+                            .ack = 1,
+                            .check = syn->check,
+                        }};
+  write_options(
+      reply.options,
+      read_options(buffer, offset + sizeof(*syn), offset + old_length), answer);
+  __s64 difference =
+      bpf_csum_diff(old, LONGEST_HEADER, (__be32 *)&reply, sizeof(reply), 0);
+  __u32 checksum_at = offset + __builtin_offsetof(struct tcphdr, check);
+  if (buffer->len != offset + sizeof(reply) &&
+      bpf_skb_change_tail(buffer, offset + sizeof(reply), 0)) {
+    return false;
+  }
+  return !bpf_skb_store_bytes(buffer, offset, &reply, sizeof(reply), 0) &&
+         !bpf_l4_csum_replace(buffer, checksum_at, 0, difference, 0) &&
+         (old_length == sizeof(reply) ||
+          !bpf_l4_csum_replace(buffer, checksum_at, bpf_htons(old_length),
+                               bpf_htons(sizeof(reply)), BPF_F_PSEUDO_HDR | 2));
+}
+
+// The caller has seen that the frame holds an Ethernet header.
+static __always_inline int send_back(struct __sk_buff *buffer,
+                                     struct ethhdr *frame,
+                                     struct answer *answer) {
+  __u16 *addresses = (void *)frame;
+#pragma unroll
+  for (int half = 0; half < ETH_ALEN / 2; half++) {
+    __u16 destination = addresses[half];
+    addresses[half] = addresses[half + ETH_ALEN / 2];
+    addresses[half + ETH_ALEN / 2] = destination;
+  }
+  answer->sent += 1;
+  return (int)bpf_redirect(buffer->ifindex, 0);
+}
+
+static __always_inline void *ip_header(const struct __sk_buff *buffer) {
+  return (void *)(long)buffer->data + ETH_HLEN;
+}
+
+// Whether a TCP header can follow. Without CAP_PERFMON a pointer into the frame
+// can be compared with nothing but the frame's end, not even with NULL.
+#define HAS_ROOM_FOR_TCP(buffer, ip)                                           \
+  ((void *)((ip) + 1) + sizeof(struct tcphdr) <=                               \
+   (void *)(long)(buffer)->data_end)
+
+// The length of its header if the segment is a SYN without data, and else 0.
+static __always_inline __u32 length_of_syn(const struct tcphdr *segment,
+                                           __u32 length) {
+  bool is_syn = (((const __u8 *)segment)[FLAGS_AT] & FIN_SYN_RST_ACK) == SYN;
+  return is_syn && length == segment->doff * 4U ? length : 0;
+}
+
+static __always_inline bool is_for_this_host(const struct __sk_buff *buffer) {
+  return buffer->pkt_type == PACKET_HOST && !buffer->vlan_present;
+}
+
+static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
+  struct iphdr *ip = ip_header(buffer);
+  if (!HAS_ROOM_FOR_TCP(buffer, ip) || *(__u8 *)ip != IPV4_WITHOUT_OPTIONS ||
+      ip->protocol != IPPROTO_TCP ||
+      ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS_OR_OFFSET)) {
+    return TC_ACT_UNSPEC;
+  }
+  const struct tcphdr *tcp = (void *)(ip + 1);
+  __u64 length = length_of_syn(tcp, bpf_ntohs(ip->tot_len) - sizeof(*ip));
+  // The kernel drops the sources that no host can have.
+  __u8 network = *(__u8 *)&ip->saddr;
+  if (length < sizeof(*tcp) || length > LONGEST_HEADER ||
+      !is_for_this_host(buffer) || network == 0 || network == 127 ||
+      network >= 224) {
+    return TC_ACT_UNSPEC;
+  }
+  struct frontend dialled = {
+      .address.words = {ip->daddr}, tcp->dest, IPPROTO_TCP, FAMILY_V4};
+  struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  __be32 syn[LONGEST_HEADER / 4] = {};
+  const __u32 offset = ETH_HLEN + sizeof(*ip);
+  if (!answer || bpf_skb_load_bytes(buffer, offset, syn, length)) {
+    return TC_ACT_UNSPEC;
+  }
+  __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv4(ip, (void *)syn, length);
+  if (cookie < 0) {
+    return TC_ACT_UNSPEC;
+  }
+  if (!write_segment(buffer, offset, syn, length, cookie, answer)) {
+    return TC_ACT_SHOT;
+  }
+  ip = ip_header(buffer);
+  if (!HAS_ROOM_FOR_TCP(buffer, ip)) {
+    return TC_ACT_SHOT;
+  }
+  __be32 client = ip->saddr;
+  ip->saddr = ip->daddr;
+  ip->daddr = client;
+  ip->tot_len = bpf_htons(sizeof(*ip) + sizeof(struct reply));
+  ip->frag_off = bpf_htons(IPV4_DONT_FRAGMENT);
+  ip->ttl = HOP_LIMIT;
+  ip->tos = ip->id = ip->check = 0;
+  __u32 sum = bpf_csum_diff(NULL, 0, (__be32 *)ip, sizeof(*ip), 0);
+  sum = (sum & 0xffff) + (sum >> 16);
+  ip->check = ~(sum + (sum >> 16));
+  return send_back(buffer, (void *)ip - ETH_HLEN, answer);
+}
+
+static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
+  struct ipv6hdr *ip = ip_header(buffer);
+  if (!HAS_ROOM_FOR_TCP(buffer, ip) || ip->version != 6 ||
+      ip->nexthdr != IPPROTO_TCP) {
+    return TC_ACT_UNSPEC;
+  }
+  const struct tcphdr *tcp = (void *)(ip + 1);
+  __u64 length = length_of_syn(tcp, bpf_ntohs(ip->payload_len));
+  __u8 network = ip->saddr.s6_addr[0];
+  if (length < sizeof(*tcp) || length > LONGEST_HEADER ||
+      !is_for_this_host(buffer) || network == 0 || network == 0xff) {
+    return TC_ACT_UNSPEC;
+  }
+  struct frontend dialled = {*(const union address *)&ip->daddr, tcp->dest,
+                             IPPROTO_TCP, FAMILY_V6, 0};
+  struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  __be32 syn[LONGEST_HEADER / 4] = {};
+  const __u32 offset = ETH_HLEN + sizeof(*ip);
+  if (!answer || bpf_skb_load_bytes(buffer, offset, syn, length)) {
+    return TC_ACT_UNSPEC;
+  }
+  __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv6(ip, (void *)syn, length);
+  if (cookie < 0) {
+    return TC_ACT_UNSPEC;
+  }
+  if (!write_segment(buffer, offset, syn, length, cookie, answer)) {
+    return TC_ACT_SHOT;
+  }
+  ip = ip_header(buffer);
+  if (!HAS_ROOM_FOR_TCP(buffer, ip)) {
+    return TC_ACT_SHOT;
+  }
+  ip->daddr = ip->saddr;
+  *(union address *)&ip->saddr = dialled.address;
+  *(__be32 *)ip = bpf_htonl(6U << 28);
+  ip->payload_len = bpf_htons(sizeof(struct reply));
+  ip->hop_limit = HOP_LIMIT;
+  return send_back(buffer, (void *)ip - ETH_HLEN, answer);
+}
+
+// TC_ACT_UNSPEC hands the packet to the next program.
+SEC("classifier")
+int sluice_cookies(struct __sk_buff *buffer) {
+  switch (buffer->protocol) {
+  case bpf_htons(ETH_P_IP):
+    return answer_ipv4(buffer);
+  case bpf_htons(ETH_P_IPV6):
+    return answer_ipv6(buffer);
+  default:
+    return TC_ACT_UNSPEC;
+  }
+}
+
+// A classic tc filter outlives its process, and this one then answers nothing.
+SEC("classifier")
+int sluice_tc_syn(struct __sk_buff *buffer) {
+  bpf_tail_call(buffer, &while_alive, 0);
+  return TC_ACT_UNSPEC;
+}

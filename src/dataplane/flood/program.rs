@@ -1,0 +1,88 @@
+//! The BPF program that answers SYNs, and its map. Its source is `bpf/syn_cookies.c`.
+
+use std::os::fd::OwnedFd;
+
+use aya::maps::{Map, MapData, PerCpuHashMap, PerCpuValues};
+
+use crate::dataplane::bpf::{
+    self, Frontend, Hook, LoadError, Object, ProgramKind, TrailingFilter, plain_data,
+};
+use crate::model::FrontendKey;
+
+const OBJECT: &[u8] = include_bytes!("../../../bpf/syn_cookies.o");
+
+/// `struct answer`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct Answer {
+    sent: u64,
+    largest_segment: u32,
+    window_scale: u32,
+}
+
+plain_data!(Answer: 16);
+
+impl Answer {
+    pub fn new(largest_segment: u16, window_scale: u8) -> Self {
+        Self {
+            sent: 0,
+            largest_segment: largest_segment.into(),
+            window_scale: window_scale.into(),
+        }
+    }
+}
+
+pub struct Program {
+    for_tcx: OwnedFd,
+    for_classic_filter: OwnedFd,
+    /// A classic filter answers only while this is open.
+    _while_alive: Map,
+    answers: PerCpuHashMap<MapData, Frontend, Answer>,
+    cpus: usize,
+}
+
+/// The program is on a link for as long as this lives.
+#[expect(dead_code, reason = "dropping either detaches the program")]
+pub enum Attachment {
+    Tcx(OwnedFd),
+    Classic(TrailingFilter),
+}
+
+impl Program {
+    pub fn load() -> Result<Self, LoadError> {
+        let mut object = Object::new(OBJECT)?;
+        let for_tcx = object.load("sluice_cookies", ProgramKind::Classifier, None)?;
+        Ok(Self {
+            for_classic_filter: object.load("sluice_tc_syn", ProgramKind::Classifier, None)?,
+            _while_alive: object.fill_program_array("while_alive", &for_tcx)?,
+            for_tcx,
+            answers: object.take_map("answers")?,
+            cpus: aya::util::nr_cpus().map_err(|(_, error)| anyhow::Error::from(error))?,
+        })
+    }
+
+    /// It runs behind the programs that are there, and so sees only what they let pass.
+    pub fn attach(&self, link_index: u32, is_classic: bool) -> std::io::Result<Attachment> {
+        if is_classic || !bpf::has_tcx() {
+            return TrailingFilter::attach(&self.for_classic_filter, link_index)
+                .map(Attachment::Classic);
+        }
+        bpf::attach(&self.for_tcx, link_index, Hook::TcxIngressLast).map(Attachment::Tcx)
+    }
+
+    /// False if there is no room for it.
+    pub fn insert(&mut self, dialled: FrontendKey, answer: Answer) -> bool {
+        let values = PerCpuValues::try_from(vec![answer; self.cpus]);
+        values.is_ok_and(|it| (self.answers.insert(Frontend::from(dialled), it, 0)).is_ok())
+    }
+
+    pub fn remove(&mut self, dialled: FrontendKey) {
+        _ = self.answers.remove(&dialled.into());
+    }
+
+    /// How many cookies it has sent since it was inserted.
+    pub fn sent(&self, dialled: FrontendKey) -> u64 {
+        let values = self.answers.get(&dialled.into(), 0);
+        values.map_or(0, |values| values.iter().map(|it| it.sent).sum())
+    }
+}

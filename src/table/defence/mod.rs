@@ -1,0 +1,7 @@
+//! What a flood sets off: turning new clients away, and SYN cookies. A frontend's extras say which.
+
+mod cookies;
+mod rules;
+
+pub use cookies::{found_cookies, largest_segment};
+pub use rules::{declarations, defend_chain, extras_of, heavy_sources};

@@ -1,0 +1,161 @@
+//! Floods that cookies cannot stop, each large enough to fill conntrack.
+
+use std::sync::Mutex;
+
+use super::*;
+use crate::rig::flood::{ABANDONERS, FloodKind, flooder};
+
+/// All namespaces share conntrack's buckets, so one of them fills its table at a time.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn limit(netns: &Netns) -> u32 {
+    netns.read_sysctl("netfilter/nf_conntrack_max")
+}
+
+/// How many entries the kernel has evicted, or failed to make, for want of room.
+fn entries_lost(netns: &Netns) -> u64 {
+    let statistics = netns.exec("conntrack", &["-S"], "");
+    let losses = statistics.split_whitespace().filter_map(|word| {
+        let count = word
+            .strip_prefix("early_drop=")
+            .or(word.strip_prefix("drop="))?;
+        count.parse::<u64>().ok()
+    });
+    losses.sum()
+}
+
+/// Floods `web` with more flows than conntrack holds, while everybody else goes on.
+fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)) {
+    let (web, other) = (public("web", 1), public("other", 2));
+    let site = Site::start([&web, &other], &[LOGGED]);
+    let (lab, limit) = (&site.lab, limit(site.netns()));
+    let open = [&web, &other].map(|it| dial(lab, 1, it.lb(family)).connect());
+    assert_still_open(&open);
+    let _turn = TURN.lock();
+    let (pod, pause) = (lab.pod("b").client(), stretched(Duration::from_millis(20)));
+    let bystanders = [
+        dial(lab, 2, other.lb(family)),
+        pod.tcp(other.cluster_ip(family)),
+        pod.tcp(web.cluster_ip(family)),
+        lab.node().client().tcp(web.lb(family)),
+    ];
+    let bystanders = bystanders.map(|probe| probe.stream_with(pause, wait::deadline() * 4));
+
+    let time_to_fill = stretched(Duration::from_secs(4));
+    let rate = f64::from(limit) / time_to_fill.as_secs_f64();
+    let flood = lab.attacker(kind, web.lb(family)).start(rate as u32);
+    let mut fullest = 0;
+    wait::retry(
+        wait::deadline() * 3,
+        "the flood to outgrow the table",
+        || {
+            fullest = fullest.max(site.netns().conntrack_entries());
+            (flood.sent() > limit + limit / 16)
+                .then_some(())
+                .ok_or(flood.sent())
+        },
+    );
+    drop(flood);
+
+    for stream in bystanders {
+        stream.finish().assert_all_answered();
+    }
+    assert_still_open(&open);
+    assert!(
+        (limit / 2..limit).contains(&fullest),
+        "{fullest} of {limit}"
+    );
+    assert_eq!(entries_lost(site.netns()), 0);
+    site.daemon.wait_for_log("ConntrackCrowded");
+    eventually("the count", || {
+        metric(&site, "flood_turned_away_packets_total", "") > 0.0
+    });
+    check(&site, &web);
+}
+
+fn turns_all_away_until_there_is_room(site: &Site, probe: Probe) {
+    assert!(defence_is_on(site, "new_clients"));
+    assert!(try_to_connect(&probe).is_none());
+    site.daemon.wait_for_log("packet turned away");
+    site.netns().exec("conntrack", &["-F"], "");
+    probe.wait_for_answer();
+}
+
+#[test]
+fn udp_from_scattered_sources_never_fills_conntrack() {
+    ride_out(FloodKind::ScatteredUdp, V4, |site, web| {
+        turns_all_away_until_there_is_room(site, dial(&site.lab, 3, web.lb(V4)));
+    });
+}
+
+#[test]
+fn nor_do_abandoned_handshakes_and_only_their_sources_are_turned_away() {
+    ride_out(FloodKind::AbandonedHandshakes, V6, |site, web| {
+        assert!(defence_is_on(site, "heavy_sources"));
+        dial(&site.lab, 3, web.lb(V6)).answer();
+        let status = crate::reporting::status_json(&site.lab, &["web"]);
+        let clients = status["services"][0]["topClients"].as_array().unwrap();
+        let mut named = Vec::from_iter(clients.iter().map(|it| it["source"].as_str().unwrap()));
+        named.truncate(ABANDONERS as usize);
+        named.sort_unstable();
+        let network = |it| {
+            ipnet::IpNet::new_assert(flooder(V6, it), 64)
+                .trunc()
+                .to_string()
+        };
+        let mut abandoners = Vec::from_iter((0..ABANDONERS).map(network));
+        abandoners.sort_unstable();
+        assert_eq!(named, abandoners);
+    });
+}
+
+#[test]
+fn bare_acks_set_off_cookies_and_then_leave_no_entry() {
+    let web = public("web", 1);
+    let site = Site::start([&web], &[]);
+    let enough = (limit(site.netns()) / 8).min(10_000);
+    let mut attacker = site.lab.attacker(FloodKind::BareAcks, web.lb(V4));
+    attacker.send(100);
+    assert!(site.netns().conntrack_entries() >= 100);
+    attacker.send(enough);
+    eventually("cookies", || defence_is_on(&site, "syn_cookies"));
+    eventually("the entries to go", || {
+        site.netns().conntrack_entries() < 50
+    });
+    attacker.send(1000);
+    assert!(site.netns().conntrack_entries() < 50);
+    dial(&site.lab, 1, web.lb(V4)).answer();
+}
+
+#[test]
+fn a_busy_service_may_use_most_of_the_table() {
+    let web = public("web", 1);
+    let site = Site::start([&web], &[]);
+    let _turn = TURN.lock();
+    let most = limit(site.netns()) / 10 * 6;
+    let mut clients = site.lab.attacker(FloodKind::ScatteredUdp, web.lb(V4));
+    site.netns()
+        .sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+    clients.send(most);
+    assert!(site.netns().conntrack_entries() >= most);
+    eventually("the daemon to have seen them", || {
+        site.daemon.metric("sluice_conntrack_entries") >= Some(most.into())
+    });
+    site.lab.settle(&site.files);
+    dial(&site.lab, 1, web.lb(V4)).answer();
+    assert_eq!(site.daemon.metric("sluice_service_flooded"), None);
+}
+
+/// It shows that these tests can see a full table.
+#[test]
+#[ignore = "fills conntrack, which the kernel logs"]
+fn without_the_daemon_the_same_flood_evicts_entries() {
+    let web = public("web", 1);
+    let mut site = Site::start([&web], &[]);
+    site.daemon.kill();
+    let (_turn, limit) = (TURN.lock(), limit(site.netns()));
+    site.netns()
+        .sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+    (site.lab.attacker(FloodKind::ScatteredUdp, web.lb(V4))).send(limit + 100);
+    assert!(entries_lost(site.netns()) > 0);
+}
