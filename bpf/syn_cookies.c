@@ -2,7 +2,8 @@
 //
 // Turns a SYN into the SYN-ACK that nftables' `synproxy` would send, and sends
 // it back. `synproxy` then takes the client's ACK. Whatever is unusual is left
-// to it whole: VLAN tags, IP options, extension headers and SYNs with data.
+// to it whole: VLAN tags, IP options, extension headers and SYNs with data. So
+// is a source that conntrack may know: src/dataplane/flood/census.rs says why.
 
 #include "frontend.h"
 
@@ -23,13 +24,30 @@ char program_license[] SEC("license") = "GPL";
 // What one frontend's clients are told, and how many have been on this CPU.
 struct answer {
   __u64 sent;
-  __u32 largest_segment;
-  __u32 window_scale;
+  __u16 largest_segment;
+  __u16 window_scale;
+  // An earlier census may lack some of its clients.
+  __u32 first_census;
+};
+
+enum { CENSUS_BITS = 20, NEWCOMER_BITS = 18 };
+
+// A bit for each hash of a source that conntrack knew. The daemon writes it.
+struct census {
+  __u8 sources[1 << CENSUS_BITS >> 3];
+  __u32 number;
+};
+
+// By the hash of a source, the minute in which it last returned a cookie.
+struct newcomers {
+  __u8 minutes[1 << NEWCOMER_BITS];
 };
 
 // A NodePort is here under each of its addresses.
 MAP(answers, BPF_MAP_TYPE_PERCPU_HASH, struct frontend, struct answer, 65536,
     BPF_F_NO_PREALLOC);
+MAP(census, BPF_MAP_TYPE_ARRAY, __u32, struct census, 1, 0);
+MAP(newcomers, BPF_MAP_TYPE_ARRAY, __u32, struct newcomers, 1, 0);
 // Holds `sluice_cookies`, for the classic filter to hand its packets to.
 MAP(while_alive, BPF_MAP_TYPE_PROG_ARRAY, __u32, __u32, 1, 0);
 
@@ -113,7 +131,7 @@ static __always_inline void write_options(__be32 *options, struct offer offer,
   }
   __u32 sack = offer.option_bits & HAS_SACK ? SACK_PERMITTED << 8 | 2 : 0x0101;
   // About a millisecond's ticks, which is all that a client asks of them.
-  __u32 clock = bpf_ktime_get_ns() >> 20;
+  __u32 clock = bpf_ktime_get_coarse_ns() >> 20;
   options[1] = bpf_htonl(sack << 16 | TIMESTAMPS << 8 | 10);
   options[2] = bpf_htonl((clock & ~OPTION_BITS) | offer.option_bits);
   options[3] = offer.timestamp;
@@ -182,11 +200,44 @@ static __always_inline void *ip_header(const struct __sk_buff *buffer) {
   ((void *)((ip) + 1) + sizeof(struct tcphdr) <=                               \
    (void *)(long)(buffer)->data_end)
 
-// The length of its header if the segment is a SYN without data, and else 0.
-static __always_inline __u32 length_of_syn(const struct tcphdr *segment,
-                                           __u32 length) {
-  bool is_syn = (((const __u8 *)segment)[FLAGS_AT] & FIN_SYN_RST_ACK) == SYN;
-  return is_syn && length == segment->doff * 4U ? length : 0;
+static __always_inline __u8 flags_of(const struct tcphdr *segment) {
+  return ((const __u8 *)segment)[FLAGS_AT] & FIN_SYN_RST_ACK;
+}
+
+static __always_inline bool is_bare_syn(const struct tcphdr *segment,
+                                        __u64 length) {
+  return flags_of(segment) == SYN && length >= sizeof(*segment) &&
+         length <= LONGEST_HEADER && length == segment->doff * 4ULL;
+}
+
+static __always_inline __u32 hash_of(__u32 folded_source) {
+  return folded_source * 0x9e3779b1;
+}
+
+// Of 69 s, and never zero.
+static __always_inline __u8 this_minute(void) {
+  return bpf_ktime_get_coarse_ns() >> 36 | 0x80;
+}
+
+static __always_inline void note_newcomer(__u32 hash) {
+  const __u32 only = 0;
+  struct newcomers *all = bpf_map_lookup_elem(&newcomers, &only);
+  if (all) {
+    all->minutes[hash >> (32 - NEWCOMER_BITS)] = this_minute();
+  }
+}
+
+static __always_inline bool is_stranger(__u32 hash,
+                                        const struct answer *answer) {
+  const __u32 only = 0, slot = hash >> (32 - CENSUS_BITS);
+  const struct census *known = bpf_map_lookup_elem(&census, &only);
+  if (!known || known->number < answer->first_census ||
+      known->sources[slot / 8] >> slot % 8 & 1) {
+    return false;
+  }
+  const struct newcomers *all = bpf_map_lookup_elem(&newcomers, &only);
+  __u8 minute = all ? all->minutes[hash >> (32 - NEWCOMER_BITS)] : 0;
+  return !minute || ((this_minute() - minute) & 0x7f) > 2;
 }
 
 static __always_inline bool is_for_this_host(const struct __sk_buff *buffer) {
@@ -200,21 +251,25 @@ static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
       ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS_OR_OFFSET)) {
     return TC_ACT_UNSPEC;
   }
-  const struct tcphdr *tcp = (void *)(ip + 1);
-  __u64 length = length_of_syn(tcp, bpf_ntohs(ip->tot_len) - sizeof(*ip));
-  // The kernel drops the sources that no host can have.
-  __u8 network = *(__u8 *)&ip->saddr;
-  if (length < sizeof(*tcp) || length > LONGEST_HEADER ||
-      !is_for_this_host(buffer) || network == 0 || network == 127 ||
-      network >= 224) {
-    return TC_ACT_UNSPEC;
-  }
+  struct tcphdr *tcp = (void *)(ip + 1);
   struct frontend dialled = {
       .address.words = {ip->daddr}, tcp->dest, IPPROTO_TCP, FAMILY_V4};
   struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  if (!answer) {
+    return TC_ACT_UNSPEC;
+  }
+  __u32 hash = hash_of(ip->saddr);
+  if (!tcp->syn && !bpf_tcp_raw_check_syncookie_ipv4(ip, tcp)) {
+    note_newcomer(hash);
+  }
+  __u64 length = bpf_ntohs(ip->tot_len) - sizeof(*ip);
+  // The kernel drops the sources that no host can have.
+  __u8 network = *(__u8 *)&ip->saddr;
   __be32 syn[LONGEST_HEADER / 4] = {};
   const __u32 offset = ETH_HLEN + sizeof(*ip);
-  if (!answer || bpf_skb_load_bytes(buffer, offset, syn, length)) {
+  if (!is_bare_syn(tcp, length) || !is_for_this_host(buffer) || network == 0 ||
+      network == 127 || network >= 224 || !is_stranger(hash, answer) ||
+      bpf_skb_load_bytes(buffer, offset, syn, length)) {
     return TC_ACT_UNSPEC;
   }
   __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv4(ip, (void *)syn, length);
@@ -247,19 +302,25 @@ static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
       ip->nexthdr != IPPROTO_TCP) {
     return TC_ACT_UNSPEC;
   }
-  const struct tcphdr *tcp = (void *)(ip + 1);
-  __u64 length = length_of_syn(tcp, bpf_ntohs(ip->payload_len));
-  __u8 network = ip->saddr.s6_addr[0];
-  if (length < sizeof(*tcp) || length > LONGEST_HEADER ||
-      !is_for_this_host(buffer) || network == 0 || network == 0xff) {
-    return TC_ACT_UNSPEC;
-  }
+  struct tcphdr *tcp = (void *)(ip + 1);
   struct frontend dialled = {*(const union address *)&ip->daddr, tcp->dest,
                              IPPROTO_TCP, FAMILY_V6, 0};
   struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  if (!answer) {
+    return TC_ACT_UNSPEC;
+  }
+  const __be32 *source = ip->saddr.s6_addr32;
+  __u32 hash = hash_of(source[0] ^ source[1] ^ source[2] ^ source[3]);
+  if (!tcp->syn && !bpf_tcp_raw_check_syncookie_ipv6(ip, tcp)) {
+    note_newcomer(hash);
+  }
+  __u64 length = bpf_ntohs(ip->payload_len);
+  __u8 network = ip->saddr.s6_addr[0];
   __be32 syn[LONGEST_HEADER / 4] = {};
   const __u32 offset = ETH_HLEN + sizeof(*ip);
-  if (!answer || bpf_skb_load_bytes(buffer, offset, syn, length)) {
+  if (!is_bare_syn(tcp, length) || !is_for_this_host(buffer) || network == 0 ||
+      network == 0xff || !is_stranger(hash, answer) ||
+      bpf_skb_load_bytes(buffer, offset, syn, length)) {
     return TC_ACT_UNSPEC;
   }
   __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv6(ip, (void *)syn, length);

@@ -1,4 +1,4 @@
-//! `kube-sluice demo`: source ranges and SYN cookies at work, with no cluster.
+//! `kube-sluice demo`: source ranges and the defences against floods at work, with no cluster.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use super::output::{BAD, GOOD, Output, STRONG, WARNING};
 use super::status;
 use crate::demo::objects::{FEED, OFFICE, POLICY};
-use crate::demo::{self, Flood, Scene, Story, Visit};
+use crate::demo::{self, Flood, Greed, Scene, Story, Visit};
+use crate::model::annotation::RATE_LIMIT;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -61,6 +62,7 @@ fn tell(out: &mut dyn Write, story: &Story) -> io::Result<()> {
         write_outcome(out, visit, &why)?;
     }
 
+    describe_greed(out, &story.greed)?;
     describe_flood(out, story.flood.as_ref())?;
 
     if story.faults.is_empty() {
@@ -94,16 +96,30 @@ fn describe(out: &mut dyn Write, scene: &Scene) -> io::Result<()> {
     Ok(())
 }
 
+fn describe_greed(out: &mut dyn Write, greed: &Greed) -> io::Result<()> {
+    let other = if greed.other_is_answered {
+        "is"
+    } else {
+        "is not"
+    };
+    writeln!(
+        out,
+        "\n{STRONG}Opened to all, with {RATE_LIMIT}: \"{}\"{STRONG:#}\n  \
+         one source sends {} SYNs at once, and {} get in; another client {other} answered",
+        greed.rate_limit, greed.syns, greed.let_in
+    )
+}
+
 fn describe_flood(out: &mut dyn Write, flood: Option<&Flood>) -> io::Result<()> {
     let Some(flood) = flood else {
         return writeln!(
             out,
-            "\nThis kernel cannot answer with SYN cookies, so no flood is shown."
+            "\nForged SYNs are not shown: this node cannot answer with cookies. As root, it may."
         );
     };
     writeln!(
         out,
-        "\n{STRONG}Opened to all, and flooded with forged SYNs{STRONG:#}: the node turns to SYN cookies\n  \
+        "\n{STRONG}With no setting at all, flooded with forged SYNs{STRONG:#}: the node turns to SYN cookies\n  \
          {} more SYNs leave {} conntrack entries\n  \
          {} of {} honest connections among them are answered",
         flood.forged_syns, flood.entries_left, flood.answered, flood.honest_clients

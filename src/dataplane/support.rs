@@ -5,7 +5,7 @@ use anyhow::anyhow;
 use crate::host;
 use crate::model::LimitKind;
 use crate::netlink::nft::{CommitError, Nftables};
-use crate::plan::Settings;
+use crate::plan::{CookieRules, Settings};
 use crate::table::{self, Feature, MissingFeatures, Options, TABLE};
 use crate::wire::nft::{Batch, Table};
 
@@ -20,6 +20,7 @@ pub fn probe(ipv6: bool) -> anyhow::Result<MissingFeatures> {
             Err(error) if [libc::ENOENT, libc::EOPNOTSUPP].contains(&error.errno()) => {
                 missing.insert(feature);
             }
+            Err(_) if feature == Feature::PacketRewriting => missing.insert(feature),
             Err(error) => return Err(refused(error)),
         }
     }
@@ -28,7 +29,15 @@ pub fn probe(ipv6: bool) -> anyhow::Result<MissingFeatures> {
         missing,
         ..Options::default()
     };
-    nft.check(table::feature_probe(options)).map_err(refused)?;
+    // A flood is no time to learn that the kernel refuses these rules.
+    if lack_for_cookies(missing).is_none() {
+        match nft.check(table::feature_probe(options, CookieRules::All)) {
+            Ok(()) => return Ok(missing),
+            Err(_) => missing.insert(Feature::SynProxy),
+        }
+    }
+    nft.check(table::feature_probe(options, CookieRules::Absent))
+        .map_err(refused)?;
     Ok(missing)
 }
 
@@ -49,16 +58,20 @@ pub fn on_this_kernel(settings: Settings, missing: MissingFeatures) -> Settings 
 }
 
 pub fn why_no_cookies(missing: MissingFeatures) -> Option<&'static str> {
-    if missing.contains(Feature::SynProxy) {
-        Some("its kernel lacks NFT_SYNPROXY")
-    } else if missing.contains(Feature::Hash) {
-        Some("its kernel lacks NFT_HASH")
-    } else if host::sysctl("net.netfilter.nf_conntrack_tcp_loose").is_ok_and(|it| it == 0) {
-        // The ACK that returns a cookie is then invalid, and would skip the guard and DNAT.
-        Some("net.netfilter.nf_conntrack_tcp_loose is 0")
-    } else {
-        None
-    }
+    // The ACK that returns a cookie is then invalid, and would skip the guard and DNAT.
+    let is_strict = host::sysctl("net.netfilter.nf_conntrack_tcp_loose").is_ok_and(|it| it == 0);
+    lack_for_cookies(missing).or(is_strict.then_some("net.netfilter.nf_conntrack_tcp_loose is 0"))
+}
+
+fn lack_for_cookies(missing: MissingFeatures) -> Option<&'static str> {
+    missing.iter().find_map(|feature| match feature {
+        Feature::SynProxy => Some("its kernel lacks NFT_SYNPROXY"),
+        Feature::Hash => Some("its kernel lacks NFT_HASH"),
+        Feature::PacketRewriting => {
+            Some("its kernel lets no rule rewrite a packet in a user namespace")
+        }
+        _ => None,
+    })
 }
 
 /// Whether a table can have an owner and still outlive it, as from Linux 6.9 on.

@@ -16,13 +16,14 @@ use serde::Serialize;
 
 use crate::dataplane;
 use crate::model::{Problem, Reason};
-use crate::observe::report::Report;
+use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::ServiceStatus;
-pub use flood::Flood;
+pub use flood::{Flood, Greed};
 use network::Peer;
 use proxy::Proxy;
 
-const FRONTEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(203, 0, 113, 10)), 80);
+const FRONTEND_IP: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+const FRONTEND: SocketAddr = SocketAddr::new(IpAddr::V4(FRONTEND_IP), 80);
 const CLIENTS: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 7), Ipv4Addr::new(198, 51, 100, 7)];
 const PODS: [(&str, Ipv4Addr); 3] = [
     ("pod-a", Ipv4Addr::new(10, 244, 1, 2)),
@@ -52,7 +53,9 @@ pub struct Story {
     pub after: Scene,
     /// Once the Service allows a list that holds the first client, and a policy denies the second.
     pub under_policy: Vec<Visit>,
-    /// Once the Service is open to all. `None` if the kernel cannot answer with SYN cookies.
+    /// Once the Service is open to all, and limits each source.
+    pub greed: Greed,
+    /// Once it has no limit either. `None` if the node cannot answer with SYN cookies.
     pub flood: Option<Flood>,
     /// Each outcome that was not as it should be.
     pub faults: Vec<String>,
@@ -119,8 +122,18 @@ pub fn run(status: impl Fn() -> anyhow::Result<Report>) -> anyhow::Result<Story>
     })?;
     let under_policy = Visit::by_each(&clients, 0, &[objects::OFFICE.1.parse()?])?;
 
+    let wait_for_limits = |count: usize| {
+        wait_for("the Service to change", || {
+            let is_current = |it: &ServiceReport| !it.pending && it.status.limits.len() == count;
+            Ok(status()?.services.iter().any(is_current).then_some(()))
+        })
+    };
+    proxy::save(&objects::with_rate_limit(flood::RATE_LIMIT))?;
+    wait_for_limits(1)?;
+    let greed = Greed::play(&clients[0])?;
+
     proxy::save(&objects::with_ranges(&[]))?;
-    wait_for("the Service to open", || clients[1].dial(FRONTEND, POLL))?;
+    wait_for_limits(0)?;
     let has_cookies = || Ok(status()?.services.iter().any(|it| it.status.syn_cookies));
     let flood = match dataplane::why_no_cookies(dataplane::probe(false)?) {
         None => Some(Flood::play(&clients[0], has_cookies)?),
@@ -135,6 +148,7 @@ pub fn run(status: impl Fn() -> anyhow::Result<Report>) -> anyhow::Result<Story>
     if !before.problems.iter().any(invalid) {
         faults.push("the invalid range was not reported".into());
     }
+    faults.extend(greed.fault());
     faults.extend(flood.as_ref().and_then(Flood::fault));
     Ok(Story {
         frontend: FRONTEND,
@@ -142,6 +156,7 @@ pub fn run(status: impl Fn() -> anyhow::Result<Report>) -> anyhow::Result<Story>
         edit_seconds,
         after,
         under_policy,
+        greed,
         flood,
         faults,
     })

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{FRONTEND, POD_PORT, PODS};
-use crate::model::Kind;
+use crate::model::{Kind, annotation};
 
 /// The name and the one range of the list that the Service allows.
 pub const OFFICE: (&str, &str) = ("office", "192.0.2.0/24");
@@ -30,6 +30,13 @@ pub fn with_policy(ranges: &[&str]) -> Value {
     let mut service = service(ranges);
     service["metadata"]["annotations"] = json!({"kube-sluice/allow-lists": OFFICE.0});
     list_of([list(OFFICE), list(FEED), policy, service, slice()])
+}
+
+/// The Service is open to all, and limits each source.
+pub fn with_rate_limit(limit: u32) -> Value {
+    let mut service = service(&[]);
+    service["metadata"]["annotations"] = json!({annotation::RATE_LIMIT: limit.to_string()});
+    list_of([service, slice()])
 }
 
 fn list_of<const N: usize>(items: [Value; N]) -> Value {

@@ -6,7 +6,7 @@ use super::base::{
 };
 use super::{affinity, balancing, frontends, structure};
 use crate::model::Family;
-use crate::plan::NodeView;
+use crate::plan::{CookieRules, NodeView};
 use crate::wire::nft::{BaseChain, Batch, Field, Hook, Limit, Rule, SetKind, Table};
 
 impl Feature {
@@ -41,6 +41,7 @@ impl Feature {
             Self::ConnectionZone => Rule::new().is(Field::ConnectionZone, &zero[..2]),
             Self::ConnectionCount => Rule::new().has_at_most_open(&[Field::Priority], NAME, 1),
             Self::SynProxy => Rule::new().syn_proxy(1460, 0),
+            Self::PacketRewriting => Rule::new().undo_tcp_dnat(Family::V4),
         };
         let meter = match self {
             Self::ConnectionCount => SetKind::OpenConnections { size: 1 },
@@ -59,7 +60,7 @@ impl Feature {
 }
 
 /// Uses every kind of hook and expression that Services need, in a table that nothing else uses.
-pub fn feature_probe(options: Options) -> Batch {
+pub fn feature_probe(options: Options, cookie_rules: CookieRules) -> Batch {
     let mut batch = Batch::default();
     batch.add_table_with(TABLE, options.table_flags());
     for set in structure::declarations() {
@@ -71,7 +72,11 @@ pub fn feature_probe(options: Options) -> Batch {
         let stand_in = Version::unpatched(frontends::cluster_ips(family));
         node_sets[family][NodeSet::Local as usize] = Some(stand_in);
     }
-    let mut chains = structure::shared_chains(options, &NodeView::default(), &node_sets);
+    let node = NodeView {
+        cookie_rules,
+        ..NodeView::default()
+    };
+    let mut chains = structure::shared_chains(options, &node, &node_sets);
     if options.has(Feature::Hash) {
         chains.push(affinity::timeout_chain(options, 1));
     }

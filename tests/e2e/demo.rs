@@ -49,6 +49,7 @@ fn it_needs_no_other_program_and_leaves_nothing_behind() {
     for part in [
         "inside 192.0.2.0/24",
         "pod-c ",
+        "get in; another client is answered",
         "20000 more SYNs leave 0 conntrack entries",
         "200 of 200 honest connections",
         " ms ",
@@ -83,7 +84,7 @@ fn an_ordinary_user_can_run_it_where_user_namespaces_are_allowed() {
         assert_eq!(story["faults"], json!([]));
         assert_eq!(story["before"]["visits"][1]["answers"], json!({}));
         assert_eq!(story["after"]["visits"][1]["range"], "198.51.100.7/32");
-        assert_eq!(story["flood"]["answered"], 200);
+        assert_eq!(story["greed"]["otherIsAnswered"], true);
         assert_eq!(story["underPolicy"][1]["answers"], json!({}));
     } else {
         assert_eq!(output.status.code(), Some(2));

@@ -3,6 +3,7 @@
 use nftables::schema::{NfListObject, NfObject, Nftables};
 use serde_json::json;
 
+use crate::floods::{CONNECTION_LIMIT, COOKIES, RATE_LIMIT};
 use crate::rig::*;
 
 /// A node that serves a Service of every shape.
@@ -23,7 +24,10 @@ impl Rich {
         let ports = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|protocol| (protocol, 80));
         let exposed = |name, number| Service::new(name, number).ports(&ports).load_balancer();
         let plain = exposed("plain", 1).with_external_ips();
-        let local = exposed("local", 2).external_local();
+        let local = (exposed("local", 2).external_local())
+            .annotation(COOKIES, "on")
+            .annotation(RATE_LIMIT, "1000")
+            .annotation(CONNECTION_LIMIT, "2000");
         let sticky = exposed("sticky", 3).external_local().affinity(600);
         let guarded = exposed("guarded", 4)
             .ranges(["192.0.2.0/24", "255.255.255.0/24", "2001:db8::/64"])
@@ -63,8 +67,7 @@ impl Rich {
             )
         };
         let selector = json!({"matchLabels": {"under": "edge"}});
-        let spec =
-            json!({"serviceSelector": selector, "allow": ["a"], "deny": ["b"], "except": ["b"]});
+        let spec = json!({"serviceSelector": selector, "allow": ["a"], "deny": ["b"], "except": ["b"], "sourceRateLimit": 500});
         files.apply_all([long("a", 9), long("b", 9), policy("edge", spec)]);
         for service in [&hashed, &maglev, &chained, &listed] {
             files.apply_all(service.with_slices([lab.pod("a")]));

@@ -77,18 +77,25 @@ impl BpfCookies {
         if matches!(self.program, Loading::NotTried) && !links.is_empty() {
             self.load();
         }
+        let mut has_news = false;
         for service in std::mem::take(&mut self.stale) {
-            self.write(&service, cluster);
+            has_news |= self.write(&service, cluster);
         }
         if self.owners.is_empty() {
             links.clear();
         }
         self.attachments.retain(|link, _| links.contains(link));
-        let Loading::Done(program) = &self.program else {
+        let Loading::Done(program) = &mut self.program else {
             return;
         };
+        has_news |= self.attachments.len() < links.len();
         for link in links {
             (self.attachments.entry(link)).or_insert_with_key(|link| attach(program, link));
+        }
+        if self.attachments.is_empty() {
+            program.census.rest();
+        } else if has_news {
+            program.census.order();
         }
     }
 
@@ -122,10 +129,12 @@ impl BpfCookies {
         };
     }
 
-    fn write(&mut self, service: &Arc<ObjectId>, cluster: &Cluster) {
+    /// True if it has added an entry.
+    fn write(&mut self, service: &Arc<ObjectId>, cluster: &Cluster) -> bool {
         let Some(answered) = self.services.get_mut(service) else {
-            return;
+            return false;
         };
+        let mut has_added = false;
         if let Loading::Done(program) = &mut self.program {
             let wanted = wanted_entries(&answered.plan, &self.node, cluster);
             let is_outdated = |key: &_, answer: &mut _| wanted.get(key) != Some(answer);
@@ -140,12 +149,14 @@ impl BpfCookies {
                 if !answered.entries.contains_key(&key) && program.insert(key, answer) {
                     answered.entries.insert(key, answer);
                     self.owners.insert(key, service.clone());
+                    has_added = true;
                 }
             }
         }
         if !answered.plan.has_cookies() {
             self.services.remove(service);
         }
+        has_added
     }
 }
 

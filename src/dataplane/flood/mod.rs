@@ -1,6 +1,7 @@
 //! Reads conntrack for the decisions about floods, and does the part of their work that is not in
 //! the table.
 
+mod census;
 mod cookies;
 mod handshakes;
 mod program;

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 
 use aya::maps::{Map, MapData, PerCpuHashMap, PerCpuValues};
 
+use super::census::CensusTaker;
 use crate::dataplane::bpf::{
     self, Frontend, Hook, LoadError, Object, ProgramKind, TrailingFilter, plain_data,
 };
@@ -16,8 +17,9 @@ const OBJECT: &[u8] = include_bytes!("../../../bpf/syn_cookies.o");
 #[repr(C)]
 pub struct Answer {
     sent: u64,
-    largest_segment: u32,
-    window_scale: u32,
+    largest_segment: u16,
+    window_scale: u16,
+    first_census: u32,
 }
 
 plain_data!(Answer: 16);
@@ -26,8 +28,9 @@ impl Answer {
     pub fn new(largest_segment: u16, window_scale: u8) -> Self {
         Self {
             sent: 0,
-            largest_segment: largest_segment.into(),
+            largest_segment,
             window_scale: window_scale.into(),
+            first_census: 0,
         }
     }
 }
@@ -39,6 +42,7 @@ pub struct Program {
     _while_alive: Map,
     answers: PerCpuHashMap<MapData, Frontend, Answer>,
     cpus: usize,
+    pub census: CensusTaker,
 }
 
 /// The program is on a link for as long as this lives.
@@ -57,6 +61,7 @@ impl Program {
             _while_alive: object.fill_program_array("while_alive", &for_tcx)?,
             for_tcx,
             answers: object.take_map("answers")?,
+            census: CensusTaker::start(object.take_map("census")?).map_err(anyhow::Error::from)?,
             cpus: aya::util::nr_cpus().map_err(|(_, error)| anyhow::Error::from(error))?,
         })
     }
@@ -70,8 +75,9 @@ impl Program {
         bpf::attach(&self.for_tcx, link_index, Hook::TcxIngressLast).map(Attachment::Tcx)
     }
 
-    /// False if there is no room for it.
-    pub fn insert(&mut self, dialled: FrontendKey, answer: Answer) -> bool {
+    /// False if there is no room for it. It takes effect with the next census that is ordered.
+    pub fn insert(&mut self, dialled: FrontendKey, mut answer: Answer) -> bool {
+        answer.first_census = self.census.next_number();
         let values = PerCpuValues::try_from(vec![answer; self.cpus]);
         values.is_ok_and(|it| (self.answers.insert(Frontend::from(dialled), it, 0)).is_ok())
     }

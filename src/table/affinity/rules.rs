@@ -171,7 +171,7 @@ impl Layout<'_> {
                 &pinnable_map(kind, route),
             ),
             // A pin that is there keeps its value, so a stale one must go.
-            port.forget(&key, PINS),
+            port.forget(&key, Field::Priority, PINS),
         ]
     }
 }

@@ -11,10 +11,12 @@ pub enum Feature {
     ConnectionZone,
     ConnectionCount,
     SynProxy,
+    /// Newer kernels forbid it in a user namespace.
+    PacketRewriting,
 }
 
 impl Feature {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Fib,
         Self::Log,
         Self::Limit,
@@ -24,9 +26,10 @@ impl Feature {
         Self::ConnectionZone,
         Self::ConnectionCount,
         Self::SynProxy,
+        Self::PacketRewriting,
     ];
 
-    /// The kernel's build option, after `CONFIG_`.
+    /// The kernel's build option after `CONFIG_`, if there is one.
     pub fn name(self) -> &'static str {
         match self {
             Self::Fib => "NFT_FIB_INET",
@@ -38,6 +41,7 @@ impl Feature {
             Self::ConnectionZone => "NF_CONNTRACK_ZONES",
             Self::ConnectionCount => "NFT_CONNLIMIT",
             Self::SynProxy => "NFT_SYNPROXY",
+            Self::PacketRewriting => "PACKET_REWRITING",
         }
     }
 
@@ -58,7 +62,7 @@ impl Feature {
             }
             Self::ConnectionZone => "every connection is in the one zone that BPF can ask about",
             Self::ConnectionCount => "no limit on a source's open connections holds",
-            Self::SynProxy => "no SYN flood is answered with cookies",
+            Self::SynProxy | Self::PacketRewriting => "no SYN flood is answered with cookies",
         };
         format!("the kernel lacks {}, so {outcome}", self.name())
     }

@@ -128,6 +128,6 @@ pub fn restore() -> [Rule; 2] {
         Rule::new().set_priority(0),
         Rule::new()
             .priority_from(SAVED_KEY, SAVED)
-            .forget(SAVED_KEY, SAVED),
+            .forget(SAVED_KEY, Field::Priority, SAVED),
     ]
 }

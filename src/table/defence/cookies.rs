@@ -23,13 +23,15 @@ use crate::wire::nft::{BaseChain, Field, Hook, Rule, TableDump, Verdict};
 /// No packet comes here. Its rule keeps the kernel's hook that adjusts the timestamps of the
 /// connections which began with a cookie.
 const KEEPER: &str = "cookie-keeper";
-const FIND_EXTRAS: &str = "find-extras";
+pub(super) const FIND_EXTRAS: &str = "find-extras";
 const PROXY: &str = "cookie-proxy";
 const CHECK: &str = "cookie-check";
 const DIALLED: &str = "cookie-dialled";
 const BY_LINK: &str = "cookie-link";
 /// After every filter, and ahead of the kernel's own two last hooks.
 const PROXY_PRIORITY: i32 = i32::MAX - 2;
+/// In `ct status`: the entry is in the table.
+pub(super) const CONFIRMED: u32 = 1 << 3;
 const HIGHEST_WINDOW_SCALE: u8 = 14;
 const SCALE_SHIFT: u32 = extras::WINDOW_SCALE.trailing_zeros();
 
@@ -126,6 +128,7 @@ impl Layout<'_> {
         }
         self.syn_proxy();
         self.find_after_dnat(FIND_EXTRAS, Column::Extras);
+        self.timestamp_echoes();
         self.chain(
             CHECK,
             [
@@ -141,7 +144,6 @@ impl Layout<'_> {
         self.chain(DIALLED, rules);
         self.chain(BY_LINK, self.on_outside_links(DIALLED));
 
-        const CONFIRMED: u32 = 1 << 3;
         let is_first_packet = Rule::new()
             .masked_is(Field::ConnectionStatus, &CONFIRMED.to_ne_bytes(), &[0; 4])
             .protocol(Protocol::Tcp);

@@ -2,6 +2,7 @@
 
 mod cookies;
 mod rules;
+mod timestamps;
 
 pub use cookies::{found_cookies, largest_segment};
 pub use rules::{declarations, defend_chain, extras_of, heavy_sources};

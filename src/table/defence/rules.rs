@@ -25,7 +25,9 @@ pub fn declarations() -> Vec<Declaration> {
             SetKind::Plain,
         )
     };
-    Family::ALL.map(set).into()
+    let mut sets = Vec::from(Family::ALL.map(set));
+    sets.push(super::timestamps::declaration());
+    sets
 }
 
 pub fn extras_of(frontend: &Frontend, shedding: Shedding) -> u32 {

@@ -36,7 +36,10 @@ pub enum Field {
         offset: u32,
     },
     TcpFlags,
+    TcpSequence,
     TcpAcknowledgement,
+    /// The sender's own, in that option. A segment without it fails to match.
+    TcpTimestamp,
     /// As on the wire: a VLAN tag that the kernel has stripped is put back.
     EtherType,
     DestinationMac,

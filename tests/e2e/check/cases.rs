@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::policies::ports::PORTS;
 use crate::floods::{CONNECTION_LIMIT, COOKIES, RATE_LIMIT};
+use crate::policies::ports::PORTS;
 use crate::rig::{ALLOW_LISTS, DENY_LISTS};
 
 pub const DENY: &str = "kube-sluice/deny-source-ranges";

@@ -7,6 +7,8 @@ use serde_json::json;
 
 use super::*;
 use crate::ingress::Kind;
+use crate::ingress::frames::Witness;
+use crate::rig::flood::FloodKind;
 use crate::rig::lab::POD_PORT;
 use crate::rig::responder::Responder;
 use crate::source_ranges::{guarded, listed, unlisted};
@@ -24,10 +26,19 @@ fn both_ways(test: impl Fn(&[&str])) {
     test(&[WITHOUT_BPF]);
 }
 
-fn wait_for_bpf(site: &Site, args: &[&str]) {
-    if !args.contains(&WITHOUT_BPF) {
-        site.daemon.wait_for_log("sending SYN cookies from BPF");
+/// Until then nftables answers. The sources that it sends from stay strangers to conntrack.
+fn wait_for_bpf(site: &Site, args: &[&str], service: &Service) {
+    if args.contains(&WITHOUT_BPF) {
+        return;
     }
+    let by_nftables = Witness::past_bpf(site.netns(), "eth0");
+    let attacker = site.lab.attacker(FloodKind::ForgedSyns, service.lb(V4));
+    let mut ports = 1..;
+    eventually("BPF to answer", || {
+        let port = ports.next().unwrap();
+        attacker.send_from(SocketAddr::new(lab::ip("192.0.2.99"), port));
+        site.daemon.log().contains("from BPF") && !by_nftables.ports().contains(&port)
+    });
 }
 
 /// Whether the node itself answered the SYN, which it does with a window of zero.
@@ -63,7 +74,7 @@ fn every_door_leads_to_every_kind_of_backend_and_keeps_the_clients_address_where
             (site.files).apply_all(service.slices([lab.pod("a"), lab.pod("c")]));
         }
         site.edit(&on_node);
-        wait_for_bpf(&site, args);
+        wait_for_bpf(&site, args, &on_node);
 
         for family in Family::BOTH {
             let client = lab.client(listed(family));
@@ -91,14 +102,11 @@ fn every_door_leads_to_every_kind_of_backend_and_keeps_the_clients_address_where
                 assert_eq!(insider.tcp(web.lb(family)).pods(24), ["a", "c"]);
             }
         }
-        let by = if args.is_empty() { "bpf" } else { "nftables" };
-        eventually_eq("the counts", [208.0; 3], || {
-            [
-                metric(&site, "syn_cookies_sent_total", ""),
-                metric(&site, "syn_cookies_sent_total", &format!(",by=\"{by}\"")),
-                metric(&site, "syn_cookies_accepted_total", ""),
-            ]
+        eventually_eq("the counts", [208.0; 2], || {
+            ["sent", "accepted"].map(|it| metric(&site, &format!("syn_cookies_{it}_total"), ""))
         });
+        let by_bpf = metric(&site, "syn_cookies_sent_total", ",by=\"bpf\"");
+        assert_eq!(by_bpf > 0.0, args.is_empty());
         assert!(!defence_is_on(&site, "syn_cookies"), "nobody floods it");
     });
 }
@@ -128,7 +136,7 @@ fn affinity_weights_and_source_ranges_hold() {
         let spread = |family| Vec::from_iter((1..20).map(|it| backend_of(it, hashed.lb(family))));
         let without_cookies = Family::BOTH.map(spread);
         site.edit(&with_cookies(hashed.clone()));
-        wait_for_bpf(&site, args);
+        wait_for_bpf(&site, args, &hashed);
 
         assert_eq!(Family::BOTH.map(spread), without_cookies);
         for family in Family::BOTH {
@@ -174,15 +182,15 @@ fn bulk_service() -> (Service, impl Fn(&Lab) -> Vec<serde_json::Value>) {
 struct Transfer([TcpStream; 2]);
 
 impl Transfer {
-    fn open(lab: &Lab, listener: &TcpListener, target: SocketAddr) -> Self {
-        let client = dial(lab, 1, target).connect();
+    fn open(lab: &Lab, number: u8, listener: &TcpListener, target: SocketAddr) -> Self {
+        let client = dial(lab, number, target).connect();
         let ends = [
             client.socket().try_clone().unwrap().into(),
             listener.accept().unwrap().0,
         ];
         for end in &ends {
-            end.set_read_timeout(Some(wait::deadline())).unwrap();
-            end.set_write_timeout(Some(wait::deadline())).unwrap();
+            end.set_read_timeout(Some(wait::deadline() / 3)).unwrap();
+            end.set_write_timeout(Some(wait::deadline() / 3)).unwrap();
         }
         Self(ends)
     }
@@ -220,20 +228,20 @@ fn window_scaling_sack_and_mss_survive() {
         pod.ip("link set eth0 mtu 1400");
         lab.settle(&site.files);
         let listener = listen(lab);
-        let observe = |family| {
-            let transfer = Transfer::open(lab, &listener, web.lb(family));
+        let observe = |number, family| {
+            let transfer = Transfer::open(lab, number, &listener, web.lb(family));
             transfer.exchange();
             let segment = |end: &TcpStream| socket2::SockRef::from(end).tcp_mss().unwrap();
             let segments = transfer.0.each_ref().map(segment);
             ([&lab.outside, pod].map(options_in), segments)
         };
-        let without_cookies = Family::BOTH.map(observe);
+        let without_cookies = Family::BOTH.map(|family| observe(1, family));
         assert_eq!(without_cookies[0].0[0].len(), 3, "{without_cookies:?}");
 
         site.edit(&with_cookies(web.clone()));
-        wait_for_bpf(&site, args);
-        for (family, (options, segments)) in Family::BOTH.into_iter().zip(without_cookies) {
-            let (kept_options, kept_segments) = observe(family);
+        wait_for_bpf(&site, args, &web);
+        for (family, (options, segments)) in Family::BOTH.into_iter().zip(without_cookies.clone()) {
+            let (kept_options, kept_segments) = observe(2, family);
             assert_eq!(kept_options, options);
             assert_eq!(kept_segments[0], segments[0]);
             // A cookie holds one of four sizes, and the backend is told the next below the client's.
@@ -242,7 +250,13 @@ fn window_scaling_sack_and_mss_survive() {
                 "{kept_segments:?}"
             );
         }
-        eventually_eq("the cookies", 2.0, || {
+        // The flood that `wait_for_bpf` sends has the pod use cookies too.
+        pod.sysctl("ipv4/tcp_syncookies", "1");
+        assert_eq!(observe(3, V4).0, without_cookies[0].0);
+        let counts = pod.exec("nstat", &["-as"], "");
+        assert!(counts.contains("TcpPassiveOpens"), "{counts}");
+        assert!(!counts.contains("TSEcrRejected"), "{counts}");
+        eventually_eq("the cookies", 3.0, || {
             metric(&site, "syn_cookies_accepted_total", "")
         });
     });
@@ -259,7 +273,8 @@ fn no_switch_restart_or_sigkill_breaks_a_connection_and_the_rules_go_with_the_la
     let has_chain = |name| netns.nft_names("chains").contains(name);
     let mut transfers = Vec::new();
     let mut open_and_use_all = |lab: &Lab| {
-        transfers.extend(Family::BOTH.map(|it| Transfer::open(lab, &listener, web.lb(it))));
+        let number = 10 + transfers.len() as u8;
+        transfers.extend(Family::BOTH.map(|it| Transfer::open(lab, number, &listener, web.lb(it))));
         transfers.iter().for_each(Transfer::exchange);
     };
     let switch = |site: &Site, choice| {
@@ -271,7 +286,7 @@ fn no_switch_restart_or_sigkill_breaks_a_connection_and_the_rules_go_with_the_la
     assert!(!has_chain("cookie"));
 
     switch(&site, "on");
-    wait_for_bpf(&site, &[]);
+    wait_for_bpf(&site, &[], &web);
     open_and_use_all(&site.lab);
     site.daemon.kill();
     open_and_use_all(&site.lab);
@@ -296,6 +311,25 @@ fn no_switch_restart_or_sigkill_breaks_a_connection_and_the_rules_go_with_the_la
     eventually("the last rule to go", || !has_chain("cookie"));
 }
 
+#[test]
+fn a_client_may_reuse_its_port_while_conntrack_remembers_the_last_connection() {
+    both_ways(|args| {
+        let web = public("web", 1);
+        let site = Site::start([&web], args);
+        let use_port = |number| {
+            for family in Family::BOTH {
+                dial(&site.lab, number, web.lb(family))
+                    .source_port(4000)
+                    .answer();
+            }
+        };
+        use_port(1);
+        site.edit(&with_cookies(web.clone()));
+        wait_for_bpf(&site, args, &web);
+        [1, 2, 2, 1].into_iter().for_each(use_port);
+    });
+}
+
 /// As the rules do that a CNI makes of a NetworkPolicy.
 #[test]
 fn a_filter_in_the_forward_chain_still_decides_who_reaches_a_pod() {
@@ -303,7 +337,7 @@ fn a_filter_in_the_forward_chain_still_decides_who_reaches_a_pod() {
         let web = with_cookies(public("web", 1));
         let site = Site::start([&web], args);
         let (lab, pod) = (&site.lab, site.lab.pod("a"));
-        wait_for_bpf(&site, args);
+        wait_for_bpf(&site, args, &web);
         site.netns().nft(&format!(
             "table inet cni {{
                 chain forward {{
@@ -340,7 +374,7 @@ fn they_work_in_iptables_mode_behind_a_closed_firewall_and_behind_each_early_dro
     let mut site = Site::start_in(lab, [&web, &local], &[]);
     for kind in Kind::all() {
         site.relaunch(&["--proxy-mode=iptables", kind.flag()]);
-        wait_for_bpf(&site, &[kind.flag()]);
+        wait_for_bpf(&site, &[kind.flag()], &web);
         for family in Family::BOTH {
             let client = site.lab.client(listed(family));
             client.udp(web.lb(family)).wait_for_answer();

@@ -57,10 +57,10 @@ impl Rule {
         self.edit_map(DYNSET_UPDATE, key, value, map, timeout)
     }
 
-    pub fn forget(self, key: &[Field], map: &str) -> Self {
+    /// The kernel demands a value of the map's type even here, and ignores it.
+    pub fn forget(self, key: &[Field], value: Field, map: &str) -> Self {
         const DELETE: u32 = 2;
-        // The kernel demands a value even here, and ignores it.
-        self.edit_map(DELETE, key, Field::Priority, map, Duration::ZERO)
+        self.edit_map(DELETE, key, value, map, Duration::ZERO)
     }
 
     /// Adds the key with a counter, which counts this packet.

@@ -38,6 +38,8 @@ impl Rule {
             Field::SourcePort => ("payload", &[TRANSPORT, 0, 2]),
             Field::DestinationPort => ("payload", &[TRANSPORT, 2, 2]),
             Field::TcpFlags => ("payload", &[TRANSPORT, 13, 1]),
+            Field::TcpTimestamp => return self.load_timestamp(word),
+            Field::TcpSequence => ("payload", &[TRANSPORT, 4, 4]),
             Field::TcpAcknowledgement => ("payload", &[TRANSPORT, 8, 4]),
             Field::Turn { modulus, offset } => (
                 "numgen",

@@ -34,6 +34,37 @@ impl Rule {
             .overwrite([TRANSPORT, 2, 2], Some(16), false)
     }
 
+    pub fn echo_timestamp_from(self, key: &[Field], map: &str) -> Self {
+        const SOURCE_REGISTER: u16 = 7;
+        const ECHO: u32 = 6;
+        self.lookup(key, map, false, Some(register(0)))
+            .timestamp_option((SOURCE_REGISTER, 0), ECHO)
+    }
+
+    pub(super) fn load_timestamp(self, word: u32) -> Self {
+        const DESTINATION_REGISTER: u16 = 1;
+        const VALUE: u32 = 2;
+        self.timestamp_option((DESTINATION_REGISTER, word), VALUE)
+    }
+
+    /// The register's attribute decides whether the four bytes at `offset` are read or written.
+    fn timestamp_option(self, (attribute, word): (u16, u32), offset: u32) -> Self {
+        const KIND: u16 = 2;
+        const OFFSET: u16 = 3;
+        const LENGTH: u16 = 4;
+        const HEADER: u16 = 6;
+        const TIMESTAMPS: u8 = 8;
+        const TCP_OPTIONS: u32 = 1;
+        self.expression("exthdr", |option| {
+            option
+                .u32(attribute, register(word))
+                .bytes(KIND, &[TIMESTAMPS])
+                .u32(OFFSET, offset)
+                .u32(LENGTH, 4)
+                .u32(HEADER, TCP_OPTIONS);
+        })
+    }
+
     /// `checksum` is the offset of the one in the same header.
     fn overwrite(
         self,
