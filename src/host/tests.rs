@@ -131,7 +131,7 @@ async fn an_event_that_changes_nothing_is_not_published() {
     enter_new_namespace();
     ip("link set lo up");
     let mut host = watch().await.unwrap();
-    ip("link set lo mtu 1400\nroute add 198.51.100.0/24 dev lo");
+    ip("link set lo txqueuelen 7\nroute add 198.51.100.0/24 dev lo");
     let published = tokio::time::timeout(Duration::from_millis(300), host.changed());
     assert!(published.await.is_err());
 }

@@ -261,7 +261,7 @@ impl ModelTable {
     }
 
     fn delete_chain(&mut self, name: &str) -> Result<usize, i32> {
-        let maps = ["fences", "pin-timeouts"].map(|map| self.sets.get(map));
+        let maps = ["fences", "limiters", "pin-timeouts"].map(|map| self.sets.get(map));
         let of_elements = maps
             .into_iter()
             .flatten()
@@ -325,7 +325,10 @@ impl ModelTable {
     pub fn describe(&self) -> Vec<String> {
         let mut facts = Vec::new();
         for (name, chain) in self.chains.iter() {
-            let name = name.split_once("fence-").map_or(name.as_str(), |_| "fence");
+            let numbered = ["fence-", "limiter-"]
+                .into_iter()
+                .find(|it| name.starts_with(it));
+            let name = numbered.unwrap_or(name);
             facts.push(format!("chain {name}: {:?}", chain.programs));
         }
         for (name, set) in &self.sets {
@@ -336,6 +339,7 @@ impl ModelTable {
                 "filters",
                 "accounts",
                 "extras",
+                "limits",
                 "frontends",
                 "pinnable",
                 "sticky",
@@ -351,7 +355,7 @@ impl ModelTable {
                 .filter(|_| is_by_frontend)
                 .map(|it| element(it))
             {
-                let is_id = ["shortcuts", "routes", "filters", "accounts"]
+                let is_id = ["shortcuts", "routes", "filters", "accounts", "limits"]
                     .iter()
                     .any(|it| name.contains(it));
                 let value = if is_id {

@@ -3,6 +3,7 @@
 //! `SLUICE_SIMULATION_SEEDS=0..5000` runs it for longer, and `7..8` repeats one history. The order of
 //! the daemon's hash maps is not seeded, so a rare failure may take several runs to come back.
 
+mod floods;
 mod followers;
 mod kernel;
 mod objects;
@@ -58,6 +59,9 @@ fn simulate(seed: u64, fault: Option<Fault>) -> Outcome {
         for _ in 0..world.objects.rng.u8(1..4) {
             let changes = world.objects.edit();
             world.apply(changes);
+            if world.one_in(12) {
+                world.flood_with_syns();
+            }
             run_a_while(&mut world, is_stormy)?;
         }
         (world.is_unreliable, world.poisoned) = (false, None);
@@ -130,6 +134,7 @@ fn restart_without_reading(world: &mut World) -> Outcome {
 
 fn compare_with_a_fresh_start(world: &mut World) -> Outcome {
     const LABELS: [&str; 4] = ["/office/", "/feed/", "/_nodes/", "/_pods/"];
+    world.calm_down()?;
     let twin = world.fresh_twin()?;
     let ([ours], [fresh]) = (&world.kernel().tables[..], &twin.kernel().tables[..]) else {
         return Err("there is not exactly one table".into());

@@ -138,6 +138,11 @@ impl Objects {
         if self.one_in(3) {
             spec["ports"] = json!([{"port": 80, "protocol": self.rng.choice(["TCP", "UDP"])}]);
         }
+        for field in ["sourceRateLimit", "sourceConnectionLimit"] {
+            if self.one_in(4) {
+                spec[field] = json!(self.rng.choice([10, 900]));
+            }
+        }
         fixtures::policy("policy", spec)
     }
 
@@ -177,6 +182,9 @@ impl Objects {
             (6, "allow-lists", "office"),
             (6, "deny-lists", "feed"),
             (4, "source-ranges-ports", "b"),
+            (5, "source-rate-limit", "20"),
+            (5, "source-connection-limit", "600"),
+            (8, "syn-cookies", "on"),
             (2, "load-balancing", "random"),
         ];
         for (odds, key, value) in annotations {

@@ -105,6 +105,13 @@ pub struct Flight<'a> {
     pub sent_to: Option<Backend>,
     pub mark: u32,
     pub connection_mark: u32,
+    /// It is an ACK, and not a SYN.
+    pub returns_cookie: bool,
+    pub met_proxy: bool,
+    /// No meter of a limit has room for it.
+    pub is_over_limit: bool,
+    /// The numbers of those that it has used.
+    pub meters: Vec<u32>,
 }
 
 enum Flow {
@@ -136,6 +143,15 @@ impl Flight<'_> {
         };
         self.sent_to = Some(to);
         let now = self.states[0].clone();
+        // The proxy's own SYN goes on in this packet's place.
+        let priority = self.packet.priority;
+        let mut tables = now.tables.iter();
+        if let Some(fate) = tables.find_map(|table| self.chain(table, "cookies-forward")) {
+            if !self.met_proxy {
+                return fate;
+            }
+            self.packet.priority = priority;
+        }
         for table in &now.tables {
             self.chain(table, "first-postrouting");
         }
@@ -222,7 +238,15 @@ impl Flight<'_> {
                 self.connection_mark = word(registers, 4);
                 return Flow::Next;
             }
-            "numgen" => (1, self.rng.u32(..number(2)).to_ne_bytes().into()),
+            "payload" if step.numbers[5].is_some() => return Flow::Next,
+            "synproxy" => {
+                self.met_proxy = true;
+                return Flow::End(Fate::Untouched);
+            }
+            "numgen" => {
+                let drawn = self.rng.u32(..number(2)) + step.numbers[4].unwrap_or(0);
+                (1, drawn.to_ne_bytes().into())
+            }
             "hash" => {
                 let hash = u64::from(jhash(&registers[at(1)..][..number(3) as usize], number(5)));
                 (
@@ -241,9 +265,15 @@ impl Flight<'_> {
                 (Some((_, target)), Some(0)) => return Flow::Verdict(libc::NFT_GOTO, target),
                 (Some((value, _)), Some(_)) => (3, value),
             },
+            "dynset" if step.data[0].starts_with(b"source-") && !self.is_over_limit => {
+                let source = if self.packet.source.is_ipv4() { 4 } else { 16 };
+                let meter = registers[at(4) + 4 + source..].first_chunk().unwrap();
+                self.meters.push(u32::from_ne_bytes(*meter));
+                return Flow::Next;
+            }
             "dynset" => {
                 const DELETE: u32 = 2;
-                // Counters and limits are left to the tests with real packets. No limit is reached.
+                // Counters and buckets are left to the tests with real packets.
                 let Some(value) = step.numbers[5].map(|_| registers[at(5)..][..4].to_vec()) else {
                     return Flow::Break;
                 };
@@ -283,7 +313,8 @@ impl Flight<'_> {
     }
 
     fn load(&self, name: &str, step: &Step) -> Vec<u8> {
-        const SYN: u16 = 2;
+        const SYN: u16 = 0x02;
+        const ACK: u16 = 0x10;
         /// Only the screen asks.
         const INVALID: u32 = 1;
         const DNAT_DONE: u32 = 1 << 5;
@@ -305,7 +336,8 @@ impl Flight<'_> {
             ("payload", base) => {
                 let header = match base {
                     libc::NFT_PAYLOAD_TRANSPORT_HEADER => {
-                        [source.port(), target.port(), 0, 0, 0, 0, SYN]
+                        let flags = if self.returns_cookie { ACK } else { SYN };
+                        [source.port(), target.port(), 0, 0, 0, 0, flags]
                             .map(u16::to_be_bytes)
                             .concat()
                     }
@@ -324,6 +356,7 @@ impl Flight<'_> {
             ("meta", libc::NFT_META_NFPROTO) => {
                 vec![TableFamily::from(Family::of(source.ip())) as u8]
             }
+            ("meta", libc::NFT_META_IIF) => 2_u32.to_ne_bytes().into(),
             ("meta", libc::NFT_META_IIFNAME) => format!("{link:\0<16}").into(),
             ("ct", libc::NFT_CT_STATE) => INVALID.to_ne_bytes().into(),
             ("ct", libc::NFT_CT_STATUS) => {

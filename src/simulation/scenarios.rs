@@ -9,6 +9,7 @@ use serde_json::json;
 use super::objects::filler_entries;
 use super::packet::Fate;
 use super::world::World;
+use crate::flood::Handshake;
 use crate::model::{Change, FrontendKey, Kind, ObjectId, Protocol};
 use crate::plan::fixtures::{self, id};
 use crate::table::Options;
@@ -119,6 +120,8 @@ fn policies_that_cannot_be_read_after_a_restart_stay_in_force() {
     world.restart(&BOTH);
     let new = serve(&mut world, "s2", 2, 2);
     for _ in 0..2 {
+        // The oracle knows nothing of kept policies.
+        world.oracle.excuses_losses = true;
         world.come_to_rest().unwrap();
         assert!(world.reconciler.keeps_policies());
         for frontend in [old, new] {
@@ -127,9 +130,11 @@ fn policies_that_cannot_be_read_after_a_restart_stay_in_force() {
         }
         world.restart(&BOTH);
     }
+    world.oracle.excuses_losses = true;
     world.come_to_rest().unwrap();
 
     // They can be read again, and are gone.
+    world.oracle.excuses_losses = true;
     let relisted = BOTH.map(|kind| [Change::ListBegins(kind), Change::ListEnds(kind)]);
     world.apply(relisted.concat());
     world.come_to_rest().unwrap();
@@ -237,4 +242,77 @@ fn a_ban_ends_by_the_time_of_day_though_the_clock_is_set() {
         world.pass_time(Duration::from_secs(20));
         assert!(is_served_now(&mut world, "192.0.2.1", frontend));
     }
+}
+
+#[test]
+fn a_service_that_crowds_conntrack_turns_away_only_its_own_outsiders_and_only_meanwhile() {
+    let mut world = World::new(2, Options::default(), None);
+    let (flooded, other) = (serve(&mut world, "s1", 1, 2), serve(&mut world, "s2", 2, 2));
+    world.come_to_rest().unwrap();
+    let served = |world: &mut World| {
+        world.come_to_rest().unwrap();
+        world.compare_with_the_decision().unwrap();
+        let visits = [
+            ("192.0.2.1", flooded),
+            ("192.0.2.70", flooded),
+            ("192.0.2.1", other),
+        ];
+        visits.map(|(source, frontend)| is_served(world, source, frontend))
+    };
+    let attacker = ["192.0.2.1".parse().unwrap()];
+    for (entries, expected) in [
+        (200_000, [true, true, true]),
+        (220_000, [false, true, true]),
+        (240_000, [false, false, true]),
+    ] {
+        world.oracle.excuses_losses = true;
+        world.survey((flooded, &attacker), entries, Handshake::Done);
+        assert_eq!(served(&mut world), expected, "{entries}");
+    }
+
+    // The first survey of a new process comes before its first write.
+    let events = world.events;
+    world.restart(&[]);
+    world.survey((flooded, &attacker), 240_000, Handshake::Done);
+    assert_eq!(served(&mut world), [false, false, true]);
+    assert_eq!(world.events, events);
+
+    world.oracle.excuses_losses = true;
+    world.calm_down().unwrap();
+    assert_eq!(served(&mut world), [true; 3]);
+    assert_eq!(
+        world.reconciler.acknowledged(&id("s1")).unwrap().flood,
+        None
+    );
+}
+
+#[test]
+fn cookies_outlast_a_restart_that_sees_no_flood_and_end_by_themselves() {
+    let mut world = World::new(2, Options::default(), None);
+    let frontend = serve(&mut world, "s1", 1, 20);
+    world.come_to_rest().unwrap();
+    let has_cookies = |world: &mut World| {
+        world.come_to_rest().unwrap();
+        world.compare_with_the_decision().unwrap();
+        let plan = world.reconciler.acknowledged(&id("s1")).unwrap();
+        assert_eq!(
+            plan.has_cookies(),
+            world.kernel().tables[0]
+                .chains
+                .contains_key("cookies-forward")
+        );
+        plan.has_cookies()
+    };
+    let forged = ["100.64.0.1".parse().unwrap()];
+    world.survey((frontend, &forged), 10_000, Handshake::Done);
+    assert!(!has_cookies(&mut world));
+    world.survey((frontend, &forged), 10_000, Handshake::AwaitsClient);
+    assert!(has_cookies(&mut world));
+
+    let events = world.events;
+    world.restart(&[]);
+    assert!(has_cookies(&mut world));
+    assert_eq!(world.events, events);
+    world.calm_down().unwrap();
+    assert!(!has_cookies(&mut world));
 }

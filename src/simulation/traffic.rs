@@ -58,7 +58,8 @@ impl World {
                 let plan = self
                     .reconciler
                     .acknowledged(cluster.winner(&key).unwrap())
-                    .unwrap();
+                    .unwrap()
+                    .clone();
                 let frontend = plan.frontends.iter().find(|it| it.key == key).unwrap();
                 let guard = frontend.guard.clone().unwrap_or_default();
                 if oracle::admits(
@@ -69,6 +70,13 @@ impl World {
                 ) == is_dropped
                 {
                     return Err(format!("the kernel and the decision differ on {packet:?}"));
+                }
+                if !is_dropped
+                    && (frontend.limiter.is_some()
+                        || frontend.cookies.is_some()
+                        || plan.flood.is_some())
+                {
+                    self.compare_defences(packet, &plan, frontend)?;
                 }
             }
         }
@@ -149,7 +157,7 @@ impl World {
 
     /// The packet begins in any state that no grace period has put behind us. Returns the priority
     /// that it ends with, too.
-    fn fly<T>(&mut self, packet: Packet, run: impl FnOnce(&mut Flight) -> T) -> (T, u32) {
+    pub fn fly<T>(&mut self, packet: Packet, run: impl FnOnce(&mut Flight) -> T) -> (T, u32) {
         let rng = &mut self.objects.rng;
         let age = if rng.bool() {
             1
@@ -167,6 +175,10 @@ impl World {
             sent_to: None,
             mark: 0,
             connection_mark: 0,
+            returns_cookie: false,
+            met_proxy: false,
+            is_over_limit: false,
+            meters: Vec::new(),
         };
         let outcome = (run(&mut flight), flight.packet.priority);
         self.dynamic

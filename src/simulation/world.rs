@@ -38,7 +38,7 @@ pub struct World {
     /// The first state that is left when the grace period under way ends.
     grace: Option<usize>,
     pub dynamic: DynamicElements,
-    now: Instant,
+    pub now: Instant,
     /// Commits are refused and replies lost, now and then.
     pub is_unreliable: bool,
     /// The kernel refuses to add elements to the sets whose names hold this.

@@ -31,6 +31,8 @@ pub use base::{
     Progress, TABLE, TABLES, frontend_key,
 };
 pub use defence::largest_segment;
+#[cfg(test)]
+pub use guard::Meter;
 pub use guard::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, EarlyHook};
 pub use interval_sets::holds_list;
 pub use job::Job;

@@ -15,7 +15,7 @@ use crate::model::{Family, FrontendKey, Protocol};
 use crate::plan::{CookieRules, Cookies};
 use crate::table::accounts::{Counter, count};
 use crate::table::balancing::steady_chain;
-use crate::table::base::register::{self, DENY, Register, extras};
+use crate::table::base::register::{self, DENY, Register, TAG, extras};
 use crate::table::base::{Column, Feature, KeyKind, Layout, NodeSet, is_on_link, translated};
 use crate::table::guard::limit_chain;
 use crate::wire::nft::{BaseChain, Field, Hook, Rule, TableDump, Verdict};
@@ -132,6 +132,8 @@ impl Layout<'_> {
         self.chain(
             CHECK,
             [
+                // The register may still hold what our NAT chain left there.
+                Rule::new().has(TAG).set_priority(0),
                 register::save(),
                 Rule::new().jump(FIND_EXTRAS),
                 gives_cookie().goto(PROXY),

@@ -21,6 +21,8 @@ mod source_chain;
 pub use early::{EarlyHook, HOOK_CHAIN};
 pub use filter::{CompiledGuard, Filter, OwnSets};
 pub use filters::Filters;
+#[cfg(test)]
+pub use limits::Meter;
 pub use limits::{LimiterChain, declarations as limit_declarations, limit_chain};
 pub use rules::{AUDITED_LOG_GROUP, DENIED_LOG_GROUP, enforcement, judge_chain};
 pub use sets::{OUTSIDERS_ONLY, declarations, tcp_backends};

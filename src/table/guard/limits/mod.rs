@@ -8,5 +8,7 @@ mod meters;
 mod rules;
 
 pub use chain::{ChainLimit, LimiterChain};
+#[cfg(test)]
+pub use meters::Meter;
 pub use meters::{LIMITERS, declarations};
 pub use rules::limit_chain;
