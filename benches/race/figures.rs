@@ -46,6 +46,23 @@ pub enum Measure {
     WeightedConnection,
     SourceHashConnection,
     FlowHashConnection,
+    FloodRate,
+    FullestConntrack,
+    OwnRate,
+    OwnShare,
+    OwnP99,
+    BystanderRate,
+    BystanderShare,
+    BystanderP99,
+    ForgedSynInBpf,
+    ForgedSynInNftables,
+    FloorFirstPacket,
+    CalmConnection,
+    RateLimitedConnection,
+    CountedConnection,
+    CountedAmongOthers,
+    CountedAmongOwn,
+    CookieConnection,
     ListEdit,
     ListWrite,
     ListEditCpu,
@@ -68,11 +85,13 @@ enum Unit {
     Count,
     /// A ratio.
     Times,
+    /// From 0 to 1.
+    Share,
 }
 
 impl Measure {
     fn describe(self) -> (&'static str, Unit) {
-        use Unit::{Bytes, Count, Seconds, Times};
+        use Unit::{Bytes, Count, Seconds, Share, Times};
         match self {
             Self::FirstPacket => ("start to first packet served", Seconds),
             Self::Start => ("start to every Service served", Seconds),
@@ -108,6 +127,32 @@ impl Measure {
             Self::WeightedConnection => ("to a weighted one", Times),
             Self::SourceHashConnection => ("to one hashed by source", Times),
             Self::FlowHashConnection => ("to one hashed by flow", Times),
+            Self::FloodRate => ("flows a second that the flood began", Count),
+            Self::FullestConntrack => ("most conntrack entries", Count),
+            Self::OwnRate => ("the flooded Service's requests served a second", Count),
+            Self::OwnShare => ("their share", Share),
+            Self::OwnP99 => ("their p99", Seconds),
+            Self::BystanderRate => ("a bystander's requests served a second", Count),
+            Self::BystanderShare => ("the bystander's share", Share),
+            Self::BystanderP99 => ("the bystander's p99", Seconds),
+            Self::ForgedSynInBpf => (
+                "a forged SYN that BPF answers, over a first packet through plain NAT",
+                Times,
+            ),
+            Self::ForgedSynInNftables => ("one that nftables answers", Times),
+            Self::FloorFirstPacket => (
+                "the floor: a first packet through plain NAT, in all",
+                Seconds,
+            ),
+            Self::CalmConnection => (
+                "a new connection with no flood, over one under a release with no defences",
+                Times,
+            ),
+            Self::RateLimitedConnection => ("one under a rate limit", Times),
+            Self::CountedConnection => ("one under a connection limit", Times),
+            Self::CountedAmongOthers => ("with 10,000 of other sources open", Times),
+            Self::CountedAmongOwn => ("with 10,000 of its own source open", Times),
+            Self::CookieConnection => ("one that begins with a cookie", Times),
             Self::ListEdit => ("list write begun to new source admitted", Seconds),
             Self::ListWrite => ("the list's write alone", Seconds),
             Self::ListEditCpu => ("CPU per list edit", Seconds),
@@ -148,6 +193,7 @@ impl Figure {
             Unit::Seconds => &[(1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
             Unit::Bytes => &[(1e6, "MB"), (1e3, "kB")],
             Unit::Times => return format!("{:.3}×", self.value),
+            Unit::Share => return format!("{:.1}%", self.value * 100.0),
             Unit::Count => return format!("{:.0}", self.value),
         };
         let fitting = scales.iter().find(|(scale, _)| self.value >= *scale);

@@ -75,6 +75,13 @@ pub struct Options {
     /// Changes a second in `churn`
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     rate: u32,
+    /// The flows a second that `floods` begins, one rate after the other
+    #[arg(long, value_delimiter = ',', default_value = "2000,10000,40000,160000")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    flood_rates: Vec<u32>,
+    /// How long each of those lasts
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..=100))]
+    flood_step: u64,
     /// Where to write results.json, results.md and race.svg
     #[arg(long, value_name = "FOLDER", default_value = "target/race")]
     out: PathBuf,

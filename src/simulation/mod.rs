@@ -188,11 +188,11 @@ fn planted_faults_are_found() {
     // The search starts at a seed that is known to show the fault, since each miss takes seconds.
     for (fault, symptom, first_seed) in [
         (Fault::GracePeriodEndsEarly, ", but ", 1),
-        (Fault::LookupsAreNotRepeated, ", but ", 7),
+        (Fault::LookupsAreNotRepeated, ", but ", 11),
         (Fault::GarbageIsKept, "differs from a fresh one", 0),
-        (Fault::TamperingGoesUnheard, "", 8),
-        (Fault::ListsAreToldOnce, "every state", 11),
-        (Fault::ListEditsCutNothing, "still connected", 0),
+        (Fault::TamperingGoesUnheard, "", 10),
+        (Fault::ListsAreToldOnce, "every state", 16),
+        (Fault::ListEditsCutNothing, "still connected", 2),
     ] {
         let mut found = (first_seed..40).filter_map(|seed| simulate(seed, Some(fault)).err());
         assert!(found.any(|it| it.contains(symptom)), "{fault:?}");

@@ -5,7 +5,7 @@
 
 pub mod connections;
 pub mod floor;
-mod frames;
+pub mod frames;
 pub mod lane;
 
 use crate::figures::median;

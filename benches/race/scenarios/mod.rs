@@ -1,6 +1,8 @@
 //! Which measurements are made on which workloads.
 
 mod connections;
+mod defences;
+mod floods;
 mod packets;
 mod trials;
 
@@ -33,6 +35,10 @@ pub enum Scenario {
     Packets,
     /// Every contestant's cost of a new connection, at each size
     Connections,
+    /// Every contestant's honest clients, under each kind of flood
+    Floods,
+    /// The cost of SYN cookies and of limits
+    Defences,
     /// A new connection to a weighted or a hashed Service, among N/10 others
     Balancing,
     /// Editing a list of 5 N ranges
@@ -75,10 +81,16 @@ impl Bench {
     }
 
     pub fn run(&mut self, scenario: Scenario) {
-        if scenario == Scenario::Packets {
+        let with_own_stages: Option<fn(&Options, &mut Results)> = match scenario {
+            Scenario::Packets => Some(packets::run),
+            Scenario::Floods => Some(floods::run),
+            Scenario::Defences => Some(defences::run),
+            _ => None,
+        };
+        if let Some(run) = with_own_stages {
             self.clear_stage();
-            progress(self.began, "Packets");
-            return packets::run(&self.options, &mut self.results);
+            progress(self.began, &format!("{scenario:?}"));
+            return run(&self.options, &mut self.results);
         }
         let contestants = match scenario {
             Scenario::Race => self.options.contestants.clone(),
@@ -136,7 +148,7 @@ fn workloads(scenario: Scenario, sizes: &[u32]) -> Vec<Workload> {
             sizes.iter().copied().map(Workload::new).collect()
         }
         Scenario::Restart | Scenario::Idle | Scenario::Churn => vec![large],
-        Scenario::Packets => Vec::new(),
+        Scenario::Packets | Scenario::Floods | Scenario::Defences => Vec::new(),
         Scenario::Balancing => vec![Workload::new((n / 10).max(10))],
         Scenario::LongList => vec![Workload {
             last_ranges: 5 * n,

@@ -264,3 +264,33 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, list: stale}
       exp_annotations: {summary: "The list stale has not been refreshed for longer than it may go."}
+
+- name: floods that last, but none that is over, and no table that is merely busy
+  interval: 1m
+  input_series:
+  - {series: 'sluice_flood_turned_away_packets_total{job="kube-sluice",node="a",namespace="shop",service="crowding"}', values: 0+500x10}
+  - {series: 'sluice_flood_turned_away_packets_total{job="kube-sluice",node="a",namespace="shop",service="eased"}', values: 0 500x9}
+  - {series: 'sluice_service_flooded{job="kube-sluice",node="a",namespace="shop",service="web",defence="syn_cookies"}', values: 1x10}
+  - {series: 'sluice_service_flooded{job="kube-sluice",node="a",namespace="shop",service="crowding",defence="syn_cookies"}', values: 0x10}
+  - {series: 'sluice_conntrack_entries{job="kube-sluice",node="full"}', values: 990x10}
+  - {series: 'sluice_conntrack_limit{job="kube-sluice",node="full"}', values: 1000x10}
+  - {series: 'sluice_conntrack_entries{job="kube-sluice",node="busy"}', values: 900x10}
+  - {series: 'sluice_conntrack_limit{job="kube-sluice",node="busy"}', values: 1000x10}
+  - {series: 'sluice_conntrack_entries{job="kube-sluice",node="unlimited"}', values: 900x10}
+  - {series: 'sluice_conntrack_limit{job="kube-sluice",node="unlimited"}', values: 0x10}
+  alert_rule_test:
+  - eval_time: 9m
+    alertname: KubeSluiceTurningClientsAway
+    exp_alerts:
+    - exp_labels: {severity: critical, namespace: shop, service: crowding}
+      exp_annotations: {summary: "shop/crowding crowds conntrack, so its new clients are turned away."}
+  - eval_time: 9m
+    alertname: KubeSluiceSynFlood
+    exp_alerts:
+    - exp_labels: {severity: warning, namespace: shop, service: web}
+      exp_annotations: {summary: "shop/web is under a SYN flood, and answers with cookies."}
+  - eval_time: 9m
+    alertname: KubeSluiceConntrackFull
+    exp_alerts:
+    - exp_labels: {severity: critical, node: full}
+      exp_annotations: {summary: Conntrack on full is nearly full.}

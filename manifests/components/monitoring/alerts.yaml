@@ -51,6 +51,14 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: The rules on {{ $labels.node }} keep needing repair ({{ $labels.cause }}).
+    # Services stop short of this, so something else fills the table.
+    - alert: KubeSluiceConntrackFull
+      expr: |
+        max by (node) (sluice_conntrack_entries{job="kube-sluice"} / (sluice_conntrack_limit{job="kube-sluice"} > 0)) > 0.97
+      for: 2m
+      labels: {severity: critical}
+      annotations:
+        summary: Conntrack on {{ $labels.node }} is nearly full.
     - alert: KubeSluiceBesideKubeProxy
       expr: max by (node) (sluice_kube_proxy_running{job="kube-sluice"}) == 1
       for: 30m
@@ -129,6 +137,18 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: "{{ $labels.namespace }}/{{ $labels.service }} is denying far more packets than usual."
+    # A Service at the edge of the room turns clients away only now and then, so this follows the count.
+    - alert: KubeSluiceTurningClientsAway
+      expr: sum by (namespace, service) (rate(sluice_flood_turned_away_packets_total{job="kube-sluice"}[2m])) > 0
+      labels: {severity: critical}
+      annotations:
+        summary: "{{ $labels.namespace }}/{{ $labels.service }} crowds conntrack, so its new clients are turned away."
+    - alert: KubeSluiceSynFlood
+      expr: max by (namespace, service) (sluice_service_flooded{job="kube-sluice",defence="syn_cookies"}) == 1
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $labels.namespace }}/{{ $labels.service }} is under a SYN flood, and answers with cookies."
     - alert: KubeSluiceNotEnforced
       expr: max by (namespace, service, reason) (sluice_source_range_not_enforced{job="kube-sluice"}) == 1
       for: 5m

@@ -55,7 +55,7 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
                 .ok_or(flood.sent())
         },
     );
-    drop(flood);
+    flood.finish();
 
     for stream in bystanders {
         stream.finish().assert_all_answered();

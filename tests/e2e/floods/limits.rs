@@ -113,7 +113,8 @@ fn no_burst_of_any_kind_passes_a_connection_limit_by_more_than_a_tenth() {
                 .count();
             assert!(
                 (limit..=limit + limit / 10).contains(&entries),
-                "{kind:?}: {entries} of {limit}"
+                "{}: {entries} of {limit}",
+                kind.in_words()
             );
             site.netns().exec("conntrack", &["-F"], "");
         }

@@ -39,6 +39,15 @@ impl FloodKind {
         Self::ScatteredUdp,
         Self::AbandonedHandshakes,
     ];
+
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::ForgedSyns => "forged SYNs",
+            Self::BareAcks => "bare ACKs",
+            Self::ScatteredUdp => "UDP from scattered sources",
+            Self::AbandonedHandshakes => "abandoned handshakes",
+        }
+    }
 }
 
 /// Host `number` of [`NETWORKS`]. In IPv6 each has a /64 of its own.
@@ -141,7 +150,7 @@ impl Attacker {
         }
     }
 
-    pub fn first_frame(&self, source: SocketAddr) -> Vec<u8> {
+    fn first_frame(&self, source: SocketAddr) -> Vec<u8> {
         self.frame(source, (self.kind == FloodKind::BareAcks).then_some(1))
     }
 
@@ -159,6 +168,7 @@ impl Attacker {
                     let due = Duration::from_secs(total.into()) / rate;
                     std::thread::sleep(due.saturating_sub(began.elapsed()));
                 }
+                self
             }
         });
         let thread = Some(thread);
@@ -221,13 +231,18 @@ impl Attacker {
 pub struct Flood {
     sent: Arc<AtomicU32>,
     stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<Attacker>>,
 }
 
 impl Flood {
     /// How many flows it has begun.
     pub fn sent(&self) -> u32 {
         self.sent.load(Ordering::Relaxed)
+    }
+
+    pub fn finish(mut self) -> Attacker {
+        self.stop.store(true, Ordering::Relaxed);
+        self.thread.take().unwrap().join().unwrap()
     }
 
     #[track_caller]
