@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::holdings::Holdings;
+use super::holdings::{Held, Holdings};
 use super::{Handshake, SampledFlow, Survey};
 use crate::model::{FrontendKey, Kind, ObjectId, Protocol, SynCookies};
 use crate::plan::{Cluster, CookieRules, CookieStage, Cookies, Defence};
@@ -149,12 +149,12 @@ impl CookieWatch {
         cluster: &Cluster,
         now: Instant,
     ) -> Vec<Arc<ObjectId>> {
-        let flows = holdings.0.values().flatten();
+        let flows = holdings.0.values().flat_map(|held| &held.direct);
         let awaiting = flows.filter(|flow| flow.handshake == Handshake::AwaitsClient);
         let since = |id| (id, self.awaited.get(&id).copied().unwrap_or(now));
         self.awaited = awaiting.map(|flow| since(flow.id)).collect();
         self.is_suspicious = false;
-        for (id, flows) in &holdings.0 {
+        for (id, Held { direct: flows, .. }) in &holdings.0 {
             let state = self.services.get(id).map(|record| record.state);
             if matches!(state, None | Some(State::Ending { .. }))
                 && choice_of(id, cluster) == SynCookies::Auto

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::holdings::Holdings;
+use super::holdings::{Held, Holdings};
 use super::{SampledFlow, Survey};
 use crate::model::{ObjectId, source_of};
-use crate::plan::{Defence, Shedding};
+use crate::plan::{Defence, Relays, Shedding};
 
 /// From this multiple of the room on, its heavy sources are turned away, or else all new clients.
 const CROWDING: f64 = 6.0;
@@ -34,6 +34,7 @@ const REPORTED_FOR: Duration = Duration::from_secs(60);
 /// A heavy source holds one in this many of its Service's entries, or more.
 const HEAVY: usize = 64;
 const MOST_HEAVY_SOURCES: usize = 256;
+const MOST_RELAYS: usize = 8192;
 
 #[derive(Debug, Default)]
 pub struct CrowdWatch {
@@ -47,6 +48,7 @@ struct Crowding {
     shedding: Shedding,
     since: Instant,
     heavy_sources: BTreeSet<IpNet>,
+    relays: Relays,
 }
 
 impl CrowdWatch {
@@ -58,6 +60,7 @@ impl CrowdWatch {
         if let Some(crowding) = self.crowding.get(service) {
             defence.shedding = Some(crowding.shedding);
             defence.heavy_sources = crowding.heavy_sources.iter().copied().collect();
+            defence.relays = crowding.relays.clone();
         }
     }
 
@@ -69,8 +72,9 @@ impl CrowdWatch {
     ) -> Vec<Arc<ObjectId>> {
         let mut touched = Vec::new();
         let services = BTreeSet::from_iter(holdings.0.keys().chain(self.crowding.keys()).cloned());
+        let none = Held::default();
         for service in services {
-            let flows = holdings.of_service(&service);
+            let flows = holdings.0.get(&service).unwrap_or(&none);
             let wanted = self.wanted(&service, flows, survey);
             if wanted > Shedding::Nobody || self.crowding.contains_key(&service) {
                 self.change(&service, wanted, flows, now);
@@ -81,7 +85,7 @@ impl CrowdWatch {
         touched
     }
 
-    fn wanted(&self, service: &ObjectId, flows: &[&SampledFlow], survey: &Survey) -> Shedding {
+    fn wanted(&self, service: &ObjectId, flows: &Held, survey: &Survey) -> Shedding {
         let held = survey.estimate(flows.len());
         if held == 0 || held < survey.fill.limit / BLAMELESS {
             return Shedding::Nobody;
@@ -97,24 +101,19 @@ impl CrowdWatch {
         if !reaches(CROWDING, Shedding::HeavySources) {
             return Shedding::Nobody;
         }
-        let of_heavy: usize = heavy_sources(flows).values().sum();
+        let of_heavy = heavy_sources(&flows.direct).values().sum::<usize>() + flows.relayed.len();
         match 2 * of_heavy >= flows.len() && !reaches(OVERCROWDING, Shedding::NewClients) {
             true => Shedding::HeavySources,
             false => Shedding::NewClients,
         }
     }
 
-    fn change(
-        &mut self,
-        service: &Arc<ObjectId>,
-        wanted: Shedding,
-        flows: &[&SampledFlow],
-        now: Instant,
-    ) {
+    fn change(&mut self, service: &Arc<ObjectId>, wanted: Shedding, flows: &Held, now: Instant) {
         let crowding = self.crowding.entry(service.clone()).or_insert(Crowding {
             shedding: wanted,
             since: now,
             heavy_sources: BTreeSet::new(),
+            relays: Relays::default(),
         });
         let may_ease = now - crowding.since >= LEAST_TIME;
         if wanted > crowding.shedding || (wanted < crowding.shedding && may_ease) {
@@ -125,9 +124,19 @@ impl CrowdWatch {
             // A source near the threshold would otherwise come and go with each sample.
             Shedding::HeavySources => {
                 let room = MOST_HEAVY_SOURCES.saturating_sub(crowding.heavy_sources.len());
-                (crowding.heavy_sources).extend(heavy_sources(flows).into_keys().take(room));
+                (crowding.heavy_sources)
+                    .extend(heavy_sources(&flows.direct).into_keys().take(room));
             }
             Shedding::NewClients | Shedding::Nobody => crowding.heavy_sources.clear(),
+        }
+        let relays = &mut crowding.relays;
+        match crowding.shedding {
+            Shedding::Nobody => *relays = Relays::default(),
+            _ if relays.sources.len() + relays.backends.len() >= MOST_RELAYS => {}
+            _ => {
+                (relays.sources).extend(flows.relayed.iter().map(|flow| flow.client));
+                (relays.backends).extend(flows.relayed.iter().map(|flow| flow.dialled));
+            }
         }
         if crowding.shedding == Shedding::Nobody && now - crowding.since >= REPORTED_FOR {
             self.crowding.remove(service);

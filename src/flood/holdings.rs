@@ -3,21 +3,36 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{SampledFlow, Survey};
+use super::{SampledFlow, Survey, relayed};
 use crate::firewall::{Arrival, Client, Standing};
 use crate::model::{Kind, ObjectId};
 use crate::plan::{Cluster, NodeView};
 
 /// The sampled flows of each Service that has any.
-pub struct Holdings<'s>(pub BTreeMap<Arc<ObjectId>, Vec<&'s SampledFlow>>);
+pub struct Holdings<'s>(pub BTreeMap<Arc<ObjectId>, Held<'s>>);
+
+#[derive(Default)]
+pub struct Held<'s> {
+    /// Those that dial its frontends here.
+    pub direct: Vec<&'s SampledFlow>,
+    pub relayed: Vec<&'s SampledFlow>,
+}
+
+impl Held<'_> {
+    pub fn len(&self) -> usize {
+        self.direct.len() + self.relayed.len()
+    }
+}
 
 impl<'s> Holdings<'s> {
     /// A flood can forge a pod's address, so such flows are left out only at a cluster IP.
     pub fn of(survey: &'s Survey, cluster: &Cluster, node: &NodeView) -> Self {
         let mut by_service = BTreeMap::<&ObjectId, Vec<_>>::new();
+        let mut others = Vec::new();
         for flow in &survey.flows {
             let owner = (flow.dialled).resolve(&node.node_port_addresses, |it| cluster.winner(&it));
             let Some((id, service)) = owner.and_then(|id| Some((id, cluster.service(id)?))) else {
+                others.push(flow);
                 continue;
             };
             let client = Client {
@@ -31,11 +46,15 @@ impl<'s> Holdings<'s> {
             }
         }
         let services = &cluster.objects()[Kind::Service];
-        let shared = |(id, flows)| Some((services.shared_id(id)?, flows));
-        Self(by_service.into_iter().filter_map(shared).collect())
-    }
-
-    pub fn of_service(&self, service: &ObjectId) -> &[&'s SampledFlow] {
-        self.0.get(service).map_or(&[], Vec::as_slice)
+        let mut held = BTreeMap::<_, Held>::new();
+        for (id, flows) in by_service {
+            if let Some(id) = services.shared_id(id) {
+                held.entry(id).or_default().direct = flows;
+            }
+        }
+        for (id, flows) in relayed::by_service(&others, survey, cluster) {
+            held.entry(id).or_default().relayed = flows;
+        }
+        Self(held)
     }
 }

@@ -7,6 +7,7 @@ mod cookies;
 mod crowding;
 mod holdings;
 mod pace;
+mod relayed;
 mod survey;
 #[cfg(test)]
 mod tests;

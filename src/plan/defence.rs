@@ -1,14 +1,15 @@
 //! What this node does about a flood against one Service. [`crate::flood`] decides it.
 //!
-//! All of it is for the packets that come by a link that faces outside.
+//! All but [`Relays`] is for the packets that come by a link that faces outside.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Cookies, Frontend, Settings};
-use crate::model::{Problem, Protocol, Reason, Service, SynCookies, annotation};
+use crate::model::{FrontendKey, Problem, Protocol, Reason, Service, SynCookies, annotation};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Defence {
@@ -19,6 +20,16 @@ pub struct Defence {
     pub shedding: Option<Shedding>,
     /// Those that [`Shedding::HeavySources`] turns away. Sorted.
     pub heavy_sources: Vec<IpNet>,
+    pub relays: Relays,
+}
+
+/// The nodes that send a flood on to this node's backends. Their new connections to those are
+/// turned away while anybody's are.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Relays {
+    pub sources: BTreeSet<IpAddr>,
+    #[serde(skip)]
+    pub backends: BTreeSet<FrontendKey>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +84,7 @@ impl Defence {
             syn_cookies: stage == CookieStage::Answering && service.syn_cookies != SynCookies::On,
             shedding: self.shedding,
             heavy_sources: self.heavy_sources,
+            relays: self.relays,
         };
         problems.extend(flood.problems());
         (flood != Flood::default()).then(|| flood.into())
@@ -90,9 +102,10 @@ fn takes_cookies(frontend: &Frontend) -> bool {
 #[serde(default, rename_all = "camelCase")]
 pub struct Flood {
     pub syn_cookies: bool,
-    /// As in [`Defence`], like the next.
+    /// As in [`Defence`], like the rest.
     pub shedding: Option<Shedding>,
     pub heavy_sources: Vec<IpNet>,
+    pub relays: Relays,
 }
 
 impl Flood {

@@ -27,7 +27,7 @@ pub mod tests;
 
 pub use balance::{HASH_SEED, SlotTable, jhash};
 pub use cluster::{Cluster, Touched};
-pub use defence::{CookieStage, Defence, Flood, Shedding};
+pub use defence::{CookieStage, Defence, Flood, Relays, Shedding};
 pub use frontend::{Affinity, Cookies, Frontend};
 pub use limits::MOST_BACKENDS;
 pub use node::{NodeRules, PodTest};

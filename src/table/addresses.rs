@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use foldhash::HashMap;
 
-use super::base::{Edits, ReadBack, SetName, parse_backend};
+use super::base::{Edits, KeyKind, ReadBack, SetName, frontend_key, parse_backend};
 use super::{affinity, defence, frontends, guard, masquerade};
-use crate::model::{Backend, Family, Protocol};
+use crate::model::{Backend, Family, FrontendKey, Protocol};
 use crate::wire::address;
 use crate::wire::nft::Key;
 
@@ -19,6 +19,8 @@ pub enum SharedAddress {
     HealthCheckPort(u16),
     /// The first address of the source.
     HeavySource(IpAddr),
+    Relay(IpAddr),
+    CrowdedBackend(FrontendKey),
     /// Sorts last, since it has the address's other ports refused, and so must follow the frontends.
     ClusterIp(IpAddr),
 }
@@ -33,6 +35,8 @@ impl SharedAddress {
             ),
             Self::StickyBackend(it) => (affinity::sticky_backends(Family::of(it)), it.into()),
             Self::HeavySource(it) => (defence::heavy_sources(Family::of(it)), it.into()),
+            Self::Relay(it) => (defence::relays(Family::of(it)), it.into()),
+            Self::CrowdedBackend(it) => (defence::crowded_backends(it.family()), frontend_key(&it)),
             Self::HealthCheckPort(it) => (
                 masquerade::HEALTH_CHECK_PORTS.into(),
                 Key::default().protocol(Protocol::Tcp).port(it),
@@ -72,6 +76,15 @@ impl SharedAddresses {
             });
             read(&defence::heavy_sources(family), |key| {
                 address(key).map(SharedAddress::HeavySource)
+            });
+            read(&defence::relays(family), |key| {
+                address(key).map(SharedAddress::Relay)
+            });
+            read(&defence::crowded_backends(family), |key| {
+                let mut kinds = Family::ALL.into_iter().flat_map(KeyKind::both);
+                kinds
+                    .find_map(|kind| kind.parse(key))
+                    .map(SharedAddress::CrowdedBackend)
             });
             read(&guard::tcp_backends(family), |key| {
                 parse_backend(key).map(SharedAddress::TcpBackend)

@@ -122,8 +122,25 @@ impl Target {
             let port = plan.health_check_port.map(SharedAddress::HealthCheckPort);
             target.addresses.extend(port);
         }
-        let heavy = plan.flood.iter().flat_map(|flood| &flood.heavy_sources);
-        (target.addresses).extend(heavy.map(|it| SharedAddress::HeavySource(it.addr())));
+        if let Some(flood) = &plan.flood {
+            let heavy = flood
+                .heavy_sources
+                .iter()
+                .map(|it| SharedAddress::HeavySource(it.addr()));
+            let relays = flood
+                .relays
+                .sources
+                .iter()
+                .copied()
+                .map(SharedAddress::Relay);
+            let backends = flood
+                .relays
+                .backends
+                .iter()
+                .copied()
+                .map(SharedAddress::CrowdedBackend);
+            target.addresses.extend(heavy.chain(relays).chain(backends));
+        }
         target.addresses.sort_unstable();
         target.addresses.dedup();
         target

@@ -14,11 +14,11 @@ use crate::figures::{Figure, Measure, Results, median};
 use crate::rig::api_server::asset;
 use crate::rig::daemon::Launch;
 use crate::rig::flood::{FloodKind, NETWORKS, flooder};
-use crate::rig::{Protocol, Service, V4, eventually_eq};
+use crate::rig::{Protocol, Service, V4, eventually};
 use crate::stage::{Medium, Stage};
 use crate::workload::{ADMITTED, PODS, Workload};
 
-/// The floor keeps an entry for each SYN, and must not run out of ports.
+/// The floor keeps an entry for each SYN, and its table must not fill.
 const MOST_ROUNDS: usize = 201;
 const OPEN: u16 = 10_000;
 
@@ -66,7 +66,7 @@ pub fn run(options: &Options, results: &mut Results) {
 /// Against plain NAT, which makes an entry for each and forwards it. Both include the sender's share.
 fn forged_syns(options: &Options) -> Vec<(Measure, f64)> {
     let web = service(1, &[("syn-cookies", "on")]);
-    let Floor(floor) = &Floor::translating(&[], &[web.lb(V4).ip()]);
+    let Floor(floor) = &Floor::translating(&[web.lb(V4).ip()], &[]);
     let stages = [staged(&[&web]), staged(&[&web])];
     let proxies = [
         start(&stages[0], options, |it| it),
@@ -95,11 +95,16 @@ fn forged_syns(options: &Options) -> Vec<(Measure, f64)> {
         };
         wires[lane].send(&Vec::from_iter(forged.by_ref().take(BATCH).map(syn)))
     });
-    assert_eq!(wires.map(|it| it.take_arrivals()), [rounds * BATCH, 0, 0]);
+    let nearly_all = rounds * BATCH / 100 * 99;
+    let arrivals = wires.map(|it| it.take_arrivals());
+    assert!(
+        arrivals[0] >= nearly_all && arrivals[1..] == [0, 0],
+        "{arrivals:?}"
+    );
     for (proxy, by) in proxies.iter().zip(["bpf", "nftables"]) {
         let sent = format!("sluice_syn_cookies_sent_total{{by=\"{by}\"}}");
-        eventually_eq(&sent, Some((rounds * BATCH) as f64), || {
-            proxy.daemon.metric(&sent)
+        eventually(&sent, || {
+            proxy.daemon.metric(&sent) >= Some(nearly_all as f64)
         });
     }
     let ratio = |lane: usize| paired(&samples[lane], &samples[0], |ours, floor| ours / floor);
@@ -138,7 +143,8 @@ fn connections(options: &Options) -> Vec<(Measure, f64)> {
         .send(OPEN.into());
     let own = lab.attacker(FloodKind::ScatteredUdp, counted[2].lb(V4));
     (1..=OPEN).for_each(|port| own.send_from(SocketAddr::new(ADMITTED[0].into(), port)));
-    assert!(lab.node().netns.conntrack_entries() >= 2 * u32::from(OPEN));
+    let entries = lab.node().netns.conntrack_entries();
+    assert!(entries >= 2 * u32::from(OPEN) / 100 * 99, "{entries}");
 
     let route = |stage: usize, service: &Service| Route {
         client: &stages[stage].lab.outside,

@@ -137,9 +137,11 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: "{{ $labels.namespace }}/{{ $labels.service }} is denying far more packets than usual."
-    # A Service at the edge of the room turns clients away only now and then, so this follows the count.
+    # A Service at the edge of the room turns clients away only now and then, which the count shows.
     - alert: KubeSluiceTurningClientsAway
-      expr: sum by (namespace, service) (rate(sluice_flood_turned_away_packets_total{job="kube-sluice"}[2m])) > 0
+      expr: |
+        sum by (namespace, service) (rate(sluice_flood_turned_away_packets_total{job="kube-sluice"}[2m])) > 0
+        or max by (namespace, service) (max_over_time(sluice_service_flooded{job="kube-sluice",defence!="syn_cookies"}[2m])) == 1
       labels: {severity: critical}
       annotations:
         summary: "{{ $labels.namespace }}/{{ $labels.service }} crowds conntrack, so its new clients are turned away."

@@ -4,7 +4,7 @@
 
 monitoring=manifests/components/monitoring
 # These exist only after a fault that this stage does not make, with --service-metrics, or with a feed.
-occasional_series='sluice_(affinity_pins_refused|api_resource_lost|service_connections|source_range_list)'
+occasional_series='sluice_(affinity_pins_refused|api_resource_lost|flood_|service_connections|service_flooded|source_limit|source_range_list|syn_cookies)'
 
 # These let the operator's objects be applied and read back, without the operator.
 define_operator_kinds() {

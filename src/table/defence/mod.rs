@@ -5,4 +5,7 @@ mod rules;
 mod timestamps;
 
 pub use cookies::{found_cookies, largest_segment};
-pub use rules::{declarations, defend_chain, extras_of, heavy_sources};
+pub use rules::{
+    crowded_backends, declarations, defend_chain, extras_of, heavy_sources, relays,
+    turn_relays_away,
+};

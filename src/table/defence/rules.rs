@@ -17,17 +17,45 @@ pub fn heavy_sources(family: Family) -> SetName {
     per_family("heavy-sources", family)
 }
 
+pub fn relays(family: Family) -> SetName {
+    per_family("relays", family)
+}
+
+pub fn crowded_backends(family: Family) -> SetName {
+    per_family("crowded-backends", family)
+}
+
+fn backend_key(family: Family) -> [Field; 3] {
+    [
+        Field::Destination(family),
+        Field::Protocol,
+        Field::DestinationPort,
+    ]
+}
+
 pub fn declarations() -> Vec<Declaration> {
-    let set = |family| {
-        Declaration::new(
-            heavy_sources(family),
-            &[Field::Source(family)],
-            SetKind::Plain,
-        )
-    };
-    let mut sets = Vec::from(Family::ALL.map(set));
-    sets.push(super::timestamps::declaration());
+    let mut sets = vec![super::timestamps::declaration()];
+    for family in Family::ALL {
+        let of_sources = |name| Declaration::new(name, &[Field::Source(family)], SetKind::Plain);
+        sets.extend([
+            of_sources(heavy_sources(family)),
+            of_sources(relays(family)),
+            Declaration::new(
+                crowded_backends(family),
+                &backend_key(family),
+                SetKind::Plain,
+            ),
+        ]);
+    }
     sets
+}
+
+/// For a first packet that dials no frontend.
+pub fn turn_relays_away(family: Family) -> Rule {
+    (Rule::new().family(family))
+        .in_set(&[Field::Source(family)], &relays(family))
+        .in_set(&backend_key(family), &crowded_backends(family))
+        .then(Verdict::Drop)
 }
 
 pub fn extras_of(frontend: &Frontend, shedding: Shedding) -> u32 {

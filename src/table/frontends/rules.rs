@@ -10,6 +10,7 @@ use crate::table::affinity::pinned_chain;
 use crate::table::balancing::{balance, balance_steadily, steady_chain};
 use crate::table::base::register::{self, ADMIT, DROP, Register, flag};
 use crate::table::base::{Column, Feature, KeyKind, Layout, RouteKind, from_pod, load, twice};
+use crate::table::defence::turn_relays_away;
 use crate::table::guard::{enforcement, judge_chain};
 use crate::wire::nft::{BaseChain, Hook, Rule, Verdict};
 
@@ -47,11 +48,13 @@ impl Layout<'_> {
                     .map(|it| it.goto(&kind.name("frontend"))),
             );
         }
-        for (hook, name) in [
-            (Hook::Prerouting, "nat-prerouting"),
-            (Hook::Output, "nat-output"),
+        let mut arriving = services.clone();
+        arriving.extend(self.options.families().map(turn_relays_away));
+        for (hook, name, rules) in [
+            (Hook::Prerouting, "nat-prerouting", arriving),
+            (Hook::Output, "nat-output", services),
         ] {
-            self.base_chain(name, BaseChain::nat(hook, DNAT_PRIORITY), services.clone());
+            self.base_chain(name, BaseChain::nat(hook, DNAT_PRIORITY), rules);
         }
     }
 

@@ -249,3 +249,40 @@ fn a_selector_that_matches_nothing_is_a_warning_if_the_files_hold_what_it_select
         );
     }
 }
+
+#[test]
+fn limits_that_are_invalid_or_cannot_do_their_job_are_named() {
+    expect_marked(
+        &[],
+        r#"
+apiVersion: kube-sluice.dev/v1alpha1
+kind: SourceRangePolicy
+metadata: {name: public}
+spec: {sourceRateLimit: 20}
+---
+apiVersion: kube-sluice.dev/v1alpha1
+kind: SourceRangePolicy
+metadata: {name: slip}
+spec:
+  sourceRateLimit: 50
+  sourceConnectionLimit: 0                     #= InvalidField spec.sourceConnectionLimit
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: web
+  annotations:
+    kube-sluice/source-rate-limit: "30"        #= OverriddenByPolicy metadata.annotations[kube-sluice/source-rate-limit]
+    kube-sluice/source-connection-limit: 1k    #= InvalidAnnotation metadata.annotations[kube-sluice/source-connection-limit]
+    kube-sluice/syn-cookie: "on"               #= UnknownName metadata.annotations[kube-sluice/syn-cookie]
+spec:
+  type: LoadBalancer
+  ports: [{port: 80}]
+status:
+  loadBalancer:
+    ingress:
+    - ip: 203.0.113.1
+      ipMode: Proxy                            #= LimitBehindProxy status.loadBalancer.ingress[0].ipMode
+"#,
+    );
+}

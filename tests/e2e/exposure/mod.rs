@@ -307,3 +307,21 @@ fn files_are_said_to_be_taken_strictly_and_must_hold_the_namespace() {
     let code = |namespace| run(&["-n", namespace], &objects, &[]).status.code();
     assert_eq!([code("default"), code("typo")], [Some(0), Some(2)]);
 }
+
+#[test]
+fn each_frontend_has_the_limits_that_cover_it() {
+    let web = balancer("web", 1).annotation(crate::floods::CONNECTION_LIMIT, "100");
+    let spec = json!({"sourceRateLimit": 20, "scope": "load-balancer"});
+    let report = report(&[], &[web.json(), policy("public", spec)]);
+    let of = |kind: &str| {
+        let mut frontends = report["frontends"].as_array().unwrap().iter();
+        frontends.find(|it| it["kind"] == kind).unwrap()
+    };
+    let limits = |kind| rows(&of(kind)["limits"], "/kind /value");
+    assert_eq!(limits("load-balancer"), ["rate 20", "connections 100"]);
+    assert_eq!(limits("node-port"), ["connections 100"]);
+    assert_eq!(
+        of("node-port")["why"][1],
+        "from each source 100 open connections, by the Service"
+    );
+}

@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use serde_json::json;
 
 use super::*;
+use crate::doctor::{Diagnosis, doctor};
 use crate::ingress::Kind;
 use crate::ingress::frames::Witness;
 use crate::rig::flood::FloodKind;
@@ -421,4 +422,6 @@ fn a_node_that_cannot_take_cookies_gives_none_and_says_so() {
     assert!(!begins_with_cookie(&site, &dial(&site.lab, 1, web.lb(V4))));
     let line = site.daemon.wait_for_log("FloodDefenceMissing");
     assert!(line.contains("nf_conntrack_tcp_loose"), "{line}");
+    let diagnosis = Diagnosis::of(&doctor(site.lab.node(), &site.files));
+    diagnosis.expect("syn-cookies", "warning", &["nf_conntrack_tcp_loose"]);
 }

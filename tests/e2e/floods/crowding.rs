@@ -50,7 +50,8 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
         "the flood to outgrow the table",
         || {
             fullest = fullest.max(site.netns().conntrack_entries());
-            (flood.sent() > limit + limit / 16)
+            // Below four fifths, a defence that began early would be lifted again.
+            (flood.sent() > limit + limit / 16 && fullest > limit / 5 * 4)
                 .then_some(())
                 .ok_or(flood.sent())
         },
@@ -61,10 +62,7 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
         stream.finish().assert_all_answered();
     }
     assert_still_open(&open);
-    assert!(
-        (limit / 2..limit).contains(&fullest),
-        "{fullest} of {limit}"
-    );
+    assert!(fullest < limit, "{fullest} of {limit}");
     assert_eq!(entries_lost(site.netns()), 0);
     site.daemon.wait_for_log("ConntrackCrowded");
     eventually("the count", || {
@@ -107,6 +105,45 @@ fn nor_do_abandoned_handshakes_and_only_their_sources_are_turned_away() {
         abandoners.sort_unstable();
         assert_eq!(named, abandoners);
     });
+}
+
+/// node-1 runs no daemon by then, and so stands for many nodes that each have room.
+#[test]
+fn nor_does_a_flood_fill_the_table_of_the_node_that_it_is_relayed_to() {
+    let (lab, files) = (Lab::two_nodes(), Manifests::new());
+    let [web, other] =
+        [("web", 1), ("other", 2)].map(|(name, it)| Service::new(name, it).load_balancer());
+    files.apply_all(web.with_slices((1..=10).map(|it| Endpoint::alias(lab.pod("c"), it))));
+    files.apply_all(other.with_slices([lab.pod("d")]));
+    let [mut relay, daemon] = [0, 1].map(|it| lab.nodes[it].sluice(&files).start());
+    relay.kill();
+    let (behind, _turn) = (&lab.nodes[1].netns, TURN.lock());
+    let limit = limit(behind);
+    let open = [dial(&lab, 1, web.lb(V4)).connect()];
+    let mut attacker = lab.attacker(FloodKind::ScatteredUdp, web.lb(V4));
+    behind.sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+    lab.node()
+        .netns
+        .sysctl("netfilter/nf_conntrack_udp_timeout", "600");
+    // It stops short of filling node-1's own table.
+    attacker.send(limit / 4 * 3);
+    let flood = attacker
+        .start((f64::from(limit / 8) / stretched(Duration::from_secs(1)).as_secs_f64()) as u32);
+    flood.wait_for_more(limit / 5);
+    flood.finish();
+
+    let entries = behind.conntrack_entries();
+    assert!(
+        (limit / 4 * 3..limit / 10 * 9).contains(&entries),
+        "{entries} of {limit}"
+    );
+    let flooded = r#"sluice_service_flooded{service="web",defence="heavy_sources"}"#;
+    assert_eq!(daemon.metric(flooded), Some(1.0));
+    assert_still_open(&open);
+    dial(&lab, 2, other.lb(V4)).answer();
+    for pod in ["a", "d"] {
+        lab.pod(pod).client().tcp(web.cluster_ip(V4)).answer();
+    }
 }
 
 #[test]

@@ -58,3 +58,25 @@ fn full_sets_neither_switch_the_limits_off_nor_shut_anyone_out() {
         );
     }
 }
+
+#[test]
+#[ignore = "takes a minute"]
+fn nor_do_a_million_forged_sources_against_sets_of_the_real_size() {
+    let web = public("web", 1)
+        .annotation(RATE_LIMIT, "100")
+        .annotation(CONNECTION_LIMIT, "5");
+    let site = Site::start([&web.clone().annotation(COOKIES, "off")], &[]);
+    // Or the Service would soon turn all new clients away, for conntrack's sake.
+    site.netns()
+        .sysctl("netfilter/nf_conntrack_tcp_timeout_syn_recv", "1");
+    let flood = site
+        .lab
+        .attacker(FloodKind::ForgedSyns, web.lb(V4))
+        .start(20_000);
+    for client in 1..=50 {
+        flood.wait_for_more(20_000);
+        let probe = dial(&site.lab, client, web.lb(V4));
+        let open = Vec::from_iter((0..10).map_while(|_| try_to_connect(&probe)));
+        assert_eq!(open.len(), 5, "after {} sources", flood.sent());
+    }
+}

@@ -4,6 +4,7 @@ mod cookies;
 mod crowding;
 mod limits;
 mod meters;
+mod reports;
 mod syn_floods;
 
 use std::net::SocketAddr;

@@ -1,6 +1,7 @@
 //! Kernels that lack a module, or forbid BPF. `scripts/proof/stock` makes each such kernel.
 
 use crate::doctor::{Diagnosis, doctor};
+use crate::floods::{CONNECTION_LIMIT, COOKIES};
 use crate::ingress::frames::Wire;
 use crate::ingress::{Kind, wait_for_early_drop, wait_for_hooks};
 use crate::rig::*;
@@ -57,11 +58,14 @@ fn without_fib_every_verdict_is_the_same() {
 }
 
 #[test]
-#[ignore = "needs a kernel without nft_fib, nft_log, nft_limit, nft_hash, nft_reject and xt_connmark"]
+#[ignore = "needs a kernel without nft_fib, nft_log, nft_limit, nft_hash, nft_reject, nft_connlimit, nft_synproxy and xt_connmark"]
 fn without_any_optional_module_it_still_serves_and_guards_and_says_what_is_lost() {
     let web = guarded("web", 1);
     let sticky = Service::new("sticky", 2).affinity(60);
     let hashed = Service::new("hashed", 3).annotation("kube-sluice/load-balancing", "source-hash");
+    let hashed = hashed
+        .annotation(CONNECTION_LIMIT, "1")
+        .annotation(COOKIES, "on");
     let lab = Lab::new();
     let firewall = "*filter\n:FORWARD DROP\nCOMMIT\n";
     lab.node().netns.exec("iptables-nft-restore", &[], firewall);
@@ -73,6 +77,8 @@ fn without_any_optional_module_it_still_serves_and_guards_and_says_what_is_lost(
         "NFT_LIMIT",
         "NFT_HASH",
         "NFT_REJECT_INET",
+        "NFT_CONNLIMIT",
+        "NFT_SYNPROXY",
     ];
     for feature in features {
         assert!(is_missing(&site, feature), "{feature}");
@@ -94,6 +100,8 @@ fn without_any_optional_module_it_still_serves_and_guards_and_says_what_is_lost(
     }
     let status = site.daemon.get(daemon::METRICS_PORT, "/status").body;
     assert_eq!(status.matches("BalancingDegraded").count(), 2, "{status}");
+    assert_eq!(status.matches("FloodDefenceMissing").count(), 2, "{status}");
+    assert_eq!(site.metric("not_enforced", "hashed"), 1.0);
     eventually("the denials to be counted", || {
         site.metric("denied_packets_total", "web") >= 4.0
     });

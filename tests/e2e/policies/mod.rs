@@ -72,7 +72,7 @@ fn long_list(name: &str, numbers: &[u8], others: u32) -> Value {
 }
 
 /// What node-1's daemon says of a TCP or UDP connection that comes by `link`.
-fn explain(lab: &Lab, source: IpAddr, link: &str, target: &str) -> Value {
+pub fn explain(lab: &Lab, source: IpAddr, link: &str, target: &str) -> Value {
     let explain = daemon::Launch::bare(&lab.node().netns).args(["explain", "-ojson"]);
     let question = [
         format!("--from={source}"),

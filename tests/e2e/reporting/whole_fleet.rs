@@ -24,7 +24,10 @@ fn start_api(lab: &Lab) -> ApiServer {
     api.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     api.apply_all(trial().with_slices([lab.pod("a")]));
     api.apply(list("bad", &["203.0.113.0/24"]));
-    api.apply(policy("edge", json!({"deny": ["bad"]})));
+    api.apply(policy(
+        "edge",
+        json!({"deny": ["bad"], "sourceConnectionLimit": 100}),
+    ));
     api
 }
 
@@ -81,6 +84,13 @@ fn one_answer_adds_up_every_node_and_names_those_that_disagree_or_are_silent() {
     assert_has_row(&table, "default/web denied 3 203.0.113.7");
     assert_has_row(&table, "default/web audited 30 198.51.100.7");
     assert_has_row(&table, "node-2 2 20");
+
+    let greedy = |node: &Node| lab.client("192.0.2.9").tcp(node.port(V4, web.node_port()));
+    let open = [0, 0, 1].map(|node| greedy(&lab.nodes[node]).connect());
+    let (_, table) = status(&["web"]);
+    assert_has_row(&table, "default/web 3 0 192.0.2.9");
+    assert!(table.contains("0 packets limited"), "{table}");
+    drop(open);
     assert!(
         status(&["web", "--node=node-1"])
             .1

@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TcpOptionElement, TransportSlice};
+use nix::errno::Errno;
 use nix::sys::socket::{LinkAddr, MsgFlags, bind, sendto};
 use socket2::{Domain, Socket, Type};
 
@@ -202,13 +203,16 @@ impl Attacker {
     }
 
     fn transmit(&self, frame: &[u8]) {
-        sendto(
+        match sendto(
             self.sender.as_raw_fd(),
             frame,
             &self.port,
             MsgFlags::empty(),
-        )
-        .unwrap();
+        ) {
+            // The node's queue is full, if it has one.
+            Ok(_) | Err(Errno::ENOBUFS) => {}
+            Err(error) => panic!("cannot send a frame: {error}"),
+        }
     }
 
     /// To whom the frame is addressed and its sequence number, if it answers one of our SYNs.

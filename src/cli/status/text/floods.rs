@@ -66,10 +66,8 @@ fn defence(status: &ServiceStatus) -> Option<String> {
         Some(match flood.shedding? {
             Shedding::Nobody => "has lately turned clients away".into(),
             Shedding::HeavySources => {
-                format!(
-                    "turns away its {} heaviest sources",
-                    flood.heavy_sources.len()
-                )
+                let count = flood.heavy_sources.len() + flood.relays.sources.len();
+                format!("turns away its {count} heaviest sources")
             }
             Shedding::NewClients => "turns away all new clients".into(),
         })
