@@ -88,36 +88,74 @@ struct reply {
   __be32 options[5];
 };
 
-// Without CAP_PERFMON, only a helper can read at a computed offset.
-static __always_inline struct offer read_options(struct __sk_buff *buffer,
-                                                 __u32 offset, __u32 end) {
-  struct offer offer = {.option_bits = NO_SCALE};
-  for (int count = 0; count < MOST_OPTIONS && offset + 2 <= end; count++) {
-    // Without CAP_PERFMON, even a helper may write only to stack that is set.
-    __u8 head[2] = {};
-    if (bpf_skb_load_bytes(buffer, offset, head, sizeof(head)) ||
-        head[0] == END) {
-      break;
-    }
-    __u32 kind = head[0], length = kind == NOP ? 1 : head[1];
-    if ((kind != NOP && length < 2) || offset + length > end) {
-      break;
-    }
-    if (kind == SACK_PERMITTED && length == 2) {
-      offer.option_bits |= HAS_SACK;
-    } else if (kind == WINDOW_SCALE && length == 3 &&
-               !bpf_skb_load_bytes(buffer, offset + 1, head, sizeof(head))) {
-      __u32 scale = head[1] < HIGHEST_SCALE ? head[1] : HIGHEST_SCALE;
-      offer.option_bits = (offer.option_bits & HAS_SACK) | scale;
-    } else if (kind == TIMESTAMPS && length == 10) {
-      __be32 timestamp = 0;
-      offer.has_timestamps =
-          !bpf_skb_load_bytes(buffer, offset + 2, &timestamp, 4);
-      offer.timestamp = timestamp;
-    }
-    offset += length;
+// Each CPU's working memory, which stands in for the stack. Without
+// CAP_PERFMON, Linux 6.1 refuses a narrow write to a word of the stack
+// that has held a number.
+struct scratch {
+  // On a real-time kernel one packet can interrupt another. All that follows
+  // belongs to the packet that found this at zero.
+  __u64 users;
+  struct frontend dialled;
+  __be32 syn[LONGEST_HEADER / 4];
+  struct reply reply;
+  struct offer offer;
+  // The verifier does not follow what is in memory, so every way through one
+  // option leaves it in the same state for the next.
+  volatile __u32 next_option, options_end;
+  __u8 option_head[2];
+};
+
+MAP(scratches, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, struct scratch, 1, 0);
+
+static __always_inline void *only_value_of(void *array) {
+  static const volatile __u32 first_entry = 0;
+  return bpf_map_lookup_elem(array, (const void *)&first_entry);
+}
+
+// False at the end of the options. Without CAP_PERFMON, only a helper can read
+// at a computed offset.
+static __always_inline bool read_option(struct __sk_buff *buffer,
+                                        struct scratch *scratch) {
+  struct offer *offer = &scratch->offer;
+  __u8 *head = scratch->option_head;
+  if (bpf_skb_load_bytes(buffer, scratch->next_option, head, 2) ||
+      head[0] == END) {
+    return false;
   }
-  return offer;
+  __u32 kind = head[0], length = kind == NOP ? 1 : head[1];
+  scratch->next_option += length;
+  if ((kind != NOP && length < 2) ||
+      scratch->next_option > scratch->options_end) {
+    return false;
+  }
+  if (kind == SACK_PERMITTED && length == 2) {
+    offer->option_bits |= HAS_SACK;
+  } else if (kind == WINDOW_SCALE && length == 3 &&
+             !bpf_skb_load_bytes(buffer, scratch->next_option - 1, head, 1)) {
+    __u32 scale = head[0] < HIGHEST_SCALE ? head[0] : HIGHEST_SCALE;
+    offer->option_bits = (offer->option_bits & HAS_SACK) | scale;
+  } else if (kind == TIMESTAMPS && length == 10) {
+    offer->has_timestamps = !bpf_skb_load_bytes(
+        buffer, scratch->next_option - 8, &offer->timestamp, 4);
+  }
+  return true;
+}
+
+static __always_inline struct offer read_options(struct __sk_buff *buffer,
+                                                 struct scratch *scratch,
+                                                 __u32 offset, __u32 end) {
+  scratch->offer = (struct offer){.option_bits = NO_SCALE};
+  scratch->next_option = offset;
+  scratch->options_end = end;
+  // Without CAP_PERFMON the verifier also follows a loop past its end, as a CPU
+  // that guesses might, and gives up.
+#pragma unroll
+  for (int count = 0; count < MOST_OPTIONS; count++) {
+    if (!read_option(buffer, scratch)) {
+      break;
+    }
+  }
+  return scratch->offer;
 }
 
 // Only the timestamp can remember the scale and SACK, so they go with it.
@@ -144,35 +182,38 @@ static __always_inline void write_options(__be32 *options, struct offer offer,
 // Replaces the TCP header at `offset`. The checksum is adjusted and not worked
 // out anew, since that of a frame from a virtual link may still be unfinished.
 static __always_inline bool write_segment(struct __sk_buff *buffer,
-                                          __u32 offset, __be32 *old,
+                                          struct scratch *scratch, __u32 offset,
                                           __u32 old_length, __u32 cookie,
                                           const struct answer *answer) {
-  const struct tcphdr *syn = (const void *)old;
-  struct reply reply = {.header = {
-                            .source = syn->dest,
-                            .dest = syn->source,
-                            .seq = bpf_htonl(cookie),
-                            .ack_seq = bpf_htonl(bpf_ntohl(syn->seq) + 1),
-                            .doff = sizeof(reply) / 4,
-                            .syn = 1,
-                            .ack = 1,
-                            .check = syn->check,
-                        }};
+  const struct tcphdr *syn = (const void *)scratch->syn;
+  struct reply *reply = &scratch->reply;
+  reply->header = (struct tcphdr){
+      .source = syn->dest,
+      .dest = syn->source,
+      .seq = bpf_htonl(cookie),
+      .ack_seq = bpf_htonl(bpf_ntohl(syn->seq) + 1),
+      .doff = sizeof(*reply) / 4,
+      .syn = 1,
+      .ack = 1,
+      .check = syn->check,
+  };
   write_options(
-      reply.options,
-      read_options(buffer, offset + sizeof(*syn), offset + old_length), answer);
-  __s64 difference =
-      bpf_csum_diff(old, LONGEST_HEADER, (__be32 *)&reply, sizeof(reply), 0);
+      reply->options,
+      read_options(buffer, scratch, offset + sizeof(*syn), offset + old_length),
+      answer);
+  __s64 difference = bpf_csum_diff(scratch->syn, LONGEST_HEADER,
+                                   (__be32 *)reply, sizeof(*reply), 0);
   __u32 checksum_at = offset + __builtin_offsetof(struct tcphdr, check);
-  if (buffer->len != offset + sizeof(reply) &&
-      bpf_skb_change_tail(buffer, offset + sizeof(reply), 0)) {
+  if (buffer->len != offset + sizeof(*reply) &&
+      bpf_skb_change_tail(buffer, offset + sizeof(*reply), 0)) {
     return false;
   }
-  return !bpf_skb_store_bytes(buffer, offset, &reply, sizeof(reply), 0) &&
+  return !bpf_skb_store_bytes(buffer, offset, reply, sizeof(*reply), 0) &&
          !bpf_l4_csum_replace(buffer, checksum_at, 0, difference, 0) &&
-         (old_length == sizeof(reply) ||
+         (old_length == sizeof(*reply) ||
           !bpf_l4_csum_replace(buffer, checksum_at, bpf_htons(old_length),
-                               bpf_htons(sizeof(reply)), BPF_F_PSEUDO_HDR | 2));
+                               bpf_htons(sizeof(*reply)),
+                               BPF_F_PSEUDO_HDR | 2));
 }
 
 // The caller has seen that the frame holds an Ethernet header.
@@ -206,8 +247,25 @@ static __always_inline __u8 flags_of(const struct tcphdr *segment) {
 
 static __always_inline bool is_bare_syn(const struct tcphdr *segment,
                                         __u64 length) {
-  return flags_of(segment) == SYN && length >= sizeof(*segment) &&
-         length <= LONGEST_HEADER && length == segment->doff * 4ULL;
+  return flags_of(segment) == SYN && length == segment->doff * 4ULL;
+}
+
+// The compiler would join two comparisons into one of a copy, from which the
+// verifiers of older kernels learn nothing about the number itself.
+#define ANEW(number)                                                           \
+  ({                                                                           \
+    asm volatile("" : "+r"(number));                                           \
+    number;                                                                    \
+  })
+
+// Zeros follow it, so that its checksum can be taken at a fixed length.
+static __always_inline bool read_syn(struct __sk_buff *buffer,
+                                     struct scratch *scratch, __u32 offset,
+                                     __u64 *length) {
+  __builtin_memset(scratch->syn, 0, sizeof(scratch->syn));
+  return ANEW(*length) >= sizeof(struct tcphdr) &&
+         ANEW(*length) <= LONGEST_HEADER &&
+         !bpf_skb_load_bytes(buffer, offset, scratch->syn, *length);
 }
 
 static __always_inline __u32 hash_of(__u32 folded_source) {
@@ -220,8 +278,7 @@ static __always_inline __u8 this_minute(void) {
 }
 
 static __always_inline void note_newcomer(__u32 hash) {
-  const __u32 only = 0;
-  struct newcomers *all = bpf_map_lookup_elem(&newcomers, &only);
+  struct newcomers *all = only_value_of(&newcomers);
   if (all) {
     all->minutes[hash >> (32 - NEWCOMER_BITS)] = this_minute();
   }
@@ -229,13 +286,13 @@ static __always_inline void note_newcomer(__u32 hash) {
 
 static __always_inline bool is_stranger(__u32 hash,
                                         const struct answer *answer) {
-  const __u32 only = 0, slot = hash >> (32 - CENSUS_BITS);
-  const struct census *known = bpf_map_lookup_elem(&census, &only);
+  const __u32 slot = hash >> (32 - CENSUS_BITS);
+  const struct census *known = only_value_of(&census);
   if (!known || known->number < answer->first_census ||
       known->sources[slot / 8] >> slot % 8 & 1) {
     return false;
   }
-  const struct newcomers *all = bpf_map_lookup_elem(&newcomers, &only);
+  const struct newcomers *all = only_value_of(&newcomers);
   __u8 minute = all ? all->minutes[hash >> (32 - NEWCOMER_BITS)] : 0;
   return !minute || ((this_minute() - minute) & 0x7f) > 2;
 }
@@ -244,7 +301,8 @@ static __always_inline bool is_for_this_host(const struct __sk_buff *buffer) {
   return buffer->pkt_type == PACKET_HOST && !buffer->vlan_present;
 }
 
-static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
+static __always_inline int answer_ipv4(struct __sk_buff *buffer,
+                                       struct scratch *scratch) {
   struct iphdr *ip = ip_header(buffer);
   if (!HAS_ROOM_FOR_TCP(buffer, ip) || *(__u8 *)ip != IPV4_WITHOUT_OPTIONS ||
       ip->protocol != IPPROTO_TCP ||
@@ -252,9 +310,9 @@ static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
     return TC_ACT_UNSPEC;
   }
   struct tcphdr *tcp = (void *)(ip + 1);
-  struct frontend dialled = {
+  scratch->dialled = (struct frontend){
       .address.words = {ip->daddr}, tcp->dest, IPPROTO_TCP, FAMILY_V4};
-  struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  struct answer *answer = bpf_map_lookup_elem(&answers, &scratch->dialled);
   if (!answer) {
     return TC_ACT_UNSPEC;
   }
@@ -265,18 +323,18 @@ static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
   __u64 length = bpf_ntohs(ip->tot_len) - sizeof(*ip);
   // The kernel drops the sources that no host can have.
   __u8 network = *(__u8 *)&ip->saddr;
-  __be32 syn[LONGEST_HEADER / 4] = {};
   const __u32 offset = ETH_HLEN + sizeof(*ip);
   if (!is_bare_syn(tcp, length) || !is_for_this_host(buffer) || network == 0 ||
       network == 127 || network >= 224 || !is_stranger(hash, answer) ||
-      bpf_skb_load_bytes(buffer, offset, syn, length)) {
+      !read_syn(buffer, scratch, offset, &length)) {
     return TC_ACT_UNSPEC;
   }
-  __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv4(ip, (void *)syn, length);
+  __s64 cookie =
+      bpf_tcp_raw_gen_syncookie_ipv4(ip, (void *)scratch->syn, length);
   if (cookie < 0) {
     return TC_ACT_UNSPEC;
   }
-  if (!write_segment(buffer, offset, syn, length, cookie, answer)) {
+  if (!write_segment(buffer, scratch, offset, length, cookie, answer)) {
     return TC_ACT_SHOT;
   }
   ip = ip_header(buffer);
@@ -296,16 +354,17 @@ static __always_inline int answer_ipv4(struct __sk_buff *buffer) {
   return send_back(buffer, (void *)ip - ETH_HLEN, answer);
 }
 
-static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
+static __always_inline int answer_ipv6(struct __sk_buff *buffer,
+                                       struct scratch *scratch) {
   struct ipv6hdr *ip = ip_header(buffer);
   if (!HAS_ROOM_FOR_TCP(buffer, ip) || ip->version != 6 ||
       ip->nexthdr != IPPROTO_TCP) {
     return TC_ACT_UNSPEC;
   }
   struct tcphdr *tcp = (void *)(ip + 1);
-  struct frontend dialled = {*(const union address *)&ip->daddr, tcp->dest,
-                             IPPROTO_TCP, FAMILY_V6, 0};
-  struct answer *answer = bpf_map_lookup_elem(&answers, &dialled);
+  scratch->dialled = (struct frontend){*(const union address *)&ip->daddr,
+                                       tcp->dest, IPPROTO_TCP, FAMILY_V6, 0};
+  struct answer *answer = bpf_map_lookup_elem(&answers, &scratch->dialled);
   if (!answer) {
     return TC_ACT_UNSPEC;
   }
@@ -316,18 +375,18 @@ static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
   }
   __u64 length = bpf_ntohs(ip->payload_len);
   __u8 network = ip->saddr.s6_addr[0];
-  __be32 syn[LONGEST_HEADER / 4] = {};
   const __u32 offset = ETH_HLEN + sizeof(*ip);
   if (!is_bare_syn(tcp, length) || !is_for_this_host(buffer) || network == 0 ||
       network == 0xff || !is_stranger(hash, answer) ||
-      bpf_skb_load_bytes(buffer, offset, syn, length)) {
+      !read_syn(buffer, scratch, offset, &length)) {
     return TC_ACT_UNSPEC;
   }
-  __s64 cookie = bpf_tcp_raw_gen_syncookie_ipv6(ip, (void *)syn, length);
+  __s64 cookie =
+      bpf_tcp_raw_gen_syncookie_ipv6(ip, (void *)scratch->syn, length);
   if (cookie < 0) {
     return TC_ACT_UNSPEC;
   }
-  if (!write_segment(buffer, offset, syn, length, cookie, answer)) {
+  if (!write_segment(buffer, scratch, offset, length, cookie, answer)) {
     return TC_ACT_SHOT;
   }
   ip = ip_header(buffer);
@@ -335,7 +394,7 @@ static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
     return TC_ACT_SHOT;
   }
   ip->daddr = ip->saddr;
-  *(union address *)&ip->saddr = dialled.address;
+  *(union address *)&ip->saddr = scratch->dialled.address;
   *(__be32 *)ip = bpf_htonl(6U << 28);
   ip->payload_len = bpf_htons(sizeof(struct reply));
   ip->hop_limit = HOP_LIMIT;
@@ -345,14 +404,19 @@ static __always_inline int answer_ipv6(struct __sk_buff *buffer) {
 // TC_ACT_UNSPEC hands the packet to the next program.
 SEC("classifier")
 int sluice_cookies(struct __sk_buff *buffer) {
-  switch (buffer->protocol) {
-  case bpf_htons(ETH_P_IP):
-    return answer_ipv4(buffer);
-  case bpf_htons(ETH_P_IPV6):
-    return answer_ipv6(buffer);
-  default:
+  struct scratch *scratch = only_value_of(&scratches);
+  if (!scratch) {
     return TC_ACT_UNSPEC;
   }
+  __sync_fetch_and_add(&scratch->users, 1);
+  int action = TC_ACT_UNSPEC;
+  if (scratch->users == 1 && buffer->protocol == bpf_htons(ETH_P_IP)) {
+    action = answer_ipv4(buffer, scratch);
+  } else if (scratch->users == 1 && buffer->protocol == bpf_htons(ETH_P_IPV6)) {
+    action = answer_ipv6(buffer, scratch);
+  }
+  __sync_fetch_and_add(&scratch->users, -1);
+  return action;
 }
 
 // A classic tc filter outlives its process, and this one then answers nothing.

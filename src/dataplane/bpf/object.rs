@@ -160,7 +160,7 @@ fn aim_call(instruction: &mut bpf_insn, functions: Option<&KernelFunctions>) {
 /// The verifier and a security module both refuse with `EACCES`, but only the verifier says why.
 fn explain(error: io::Error, source: &ProgramSource) -> LoadError {
     const LOG_BYTES: usize = 16 << 20;
-    if let Some(libc::EACCES | libc::EINVAL | libc::E2BIG) = error.raw_os_error() {
+    if let Some(libc::EACCES | libc::EINVAL | libc::E2BIG | libc::EFAULT) = error.raw_os_error() {
         let mut log = vec![0; LOG_BYTES];
         _ = syscall::load_program(source, &mut log);
         let log = std::ffi::CStr::from_bytes_until_nul(&log).unwrap_or_default();

@@ -38,7 +38,9 @@ fn wait_for_bpf(site: &Site, args: &[&str], service: &Service) {
     eventually("BPF to answer", || {
         let port = ports.next().unwrap();
         attacker.send_from(SocketAddr::new(lab::ip("192.0.2.99"), port));
-        site.daemon.log().contains("from BPF") && !by_nftables.ports().contains(&port)
+        let log = site.daemon.log();
+        assert!(!log.contains("no SYN cookies in BPF"));
+        log.contains("from BPF") && !by_nftables.ports().contains(&port)
     });
 }
 
