@@ -24,8 +24,14 @@ fn entries_lost(netns: &Netns) -> u64 {
     losses.sum()
 }
 
-/// Floods `web` with more flows than conntrack holds, while everybody else goes on.
-fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)) {
+/// Flows a second that would fill the table in four seconds.
+fn filling_rate(limit: u32) -> u32 {
+    (f64::from(limit) / stretched(Duration::from_secs(4)).as_secs_f64()) as u32
+}
+
+/// Floods `web` with more flows than conntrack holds, while everybody else goes on. `check` runs
+/// before the flood ends, with a new client of `web`, which is also returned.
+fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, Probe)) -> (Site, Probe) {
     let (web, other) = (public("web", 1), public("other", 2));
     let site = Site::start([&web, &other], &[LOGGED]);
     let (lab, limit) = (&site.lab, limit(site.netns()));
@@ -41,9 +47,9 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
     ];
     let bystanders = bystanders.map(|probe| probe.stream_with(pause, wait::deadline() * 4));
 
-    let time_to_fill = stretched(Duration::from_secs(4));
-    let rate = f64::from(limit) / time_to_fill.as_secs_f64();
-    let flood = lab.attacker(kind, web.lb(family)).start(rate as u32);
+    let flood = lab
+        .attacker(kind, web.lb(family))
+        .start(filling_rate(limit));
     let mut fullest = 0;
     wait::retry(
         wait::deadline() * 3,
@@ -56,6 +62,8 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
                 .ok_or(flood.sent())
         },
     );
+    let newcomer = dial(lab, 3, web.lb(family));
+    check(&site, newcomer.clone());
     flood.finish();
 
     for stream in bystanders {
@@ -68,43 +76,41 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, &Service)
     eventually("the count", || {
         metric(&site, "flood_turned_away_packets_total", "") > 0.0
     });
-    check(&site, &web);
-}
-
-fn turns_all_away_until_there_is_room(site: &Site, probe: Probe) {
-    assert!(defence_is_on(site, "new_clients"));
-    assert!(try_to_connect(&probe).is_none());
     site.daemon.wait_for_log("packet turned away");
-    site.netns().exec("conntrack", &["-F"], "");
-    probe.wait_for_answer();
+    (site, newcomer)
 }
 
 #[test]
 fn udp_from_scattered_sources_never_fills_conntrack() {
-    ride_out(FloodKind::ScatteredUdp, V4, |site, web| {
-        turns_all_away_until_there_is_room(site, dial(&site.lab, 3, web.lb(V4)));
+    let (site, newcomer) = ride_out(FloodKind::ScatteredUdp, V4, |site, newcomer| {
+        // The defence is lifted whenever there is room, until the flood has taken that.
+        eventually("a new client to be turned away", || {
+            defence_is_on(site, "new_clients") && try_to_connect(&newcomer).is_none()
+        });
     });
+    site.netns().exec("conntrack", &["-F"], "");
+    newcomer.wait_for_answer();
 }
 
 #[test]
 fn nor_do_abandoned_handshakes_and_only_their_sources_are_turned_away() {
-    ride_out(FloodKind::AbandonedHandshakes, V6, |site, web| {
-        assert!(defence_is_on(site, "heavy_sources"));
-        dial(&site.lab, 3, web.lb(V6)).answer();
-        let status = crate::reporting::status_json(&site.lab, &["web"]);
-        let clients = status["services"][0]["topClients"].as_array().unwrap();
-        let mut named = Vec::from_iter(clients.iter().map(|it| it["source"].as_str().unwrap()));
-        named.truncate(ABANDONERS as usize);
-        named.sort_unstable();
-        let network = |it| {
-            ipnet::IpNet::new_assert(flooder(V6, it), 64)
-                .trunc()
-                .to_string()
-        };
-        let mut abandoners = Vec::from_iter((0..ABANDONERS).map(network));
-        abandoners.sort_unstable();
-        assert_eq!(named, abandoners);
+    let (site, _) = ride_out(FloodKind::AbandonedHandshakes, V6, |site, newcomer| {
+        eventually("the defence", || defence_is_on(site, "heavy_sources"));
+        newcomer.answer();
     });
+    let status = crate::reporting::status_json(&site.lab, &["web"]);
+    let clients = status["services"][0]["topClients"].as_array().unwrap();
+    let mut named = Vec::from_iter(clients.iter().map(|it| it["source"].as_str().unwrap()));
+    named.truncate(ABANDONERS as usize);
+    named.sort_unstable();
+    let network = |it| {
+        ipnet::IpNet::new_assert(flooder(V6, it), 64)
+            .trunc()
+            .to_string()
+    };
+    let mut abandoners = Vec::from_iter((0..ABANDONERS).map(network));
+    abandoners.sort_unstable();
+    assert_eq!(named, abandoners);
 }
 
 /// node-1 runs no daemon by then, and so stands for many nodes that each have room.
@@ -127,8 +133,7 @@ fn nor_does_a_flood_fill_the_table_of_the_node_that_it_is_relayed_to() {
         .sysctl("netfilter/nf_conntrack_udp_timeout", "600");
     // It stops short of filling node-1's own table.
     attacker.send(limit / 4 * 3);
-    let flood = attacker
-        .start((f64::from(limit / 8) / stretched(Duration::from_secs(1)).as_secs_f64()) as u32);
+    let flood = attacker.start(filling_rate(limit) / 2);
     flood.wait_for_more(limit / 5);
     flood.finish();
 
@@ -170,10 +175,12 @@ fn a_busy_service_may_use_most_of_the_table() {
     let site = Site::start([&web], &[]);
     let _turn = TURN.lock();
     let most = limit(site.netns()) / 10 * 6;
-    let mut clients = site.lab.attacker(FloodKind::ScatteredUdp, web.lb(V4));
+    let clients = site.lab.attacker(FloodKind::ScatteredUdp, web.lb(V4));
     site.netns()
         .sysctl("netfilter/nf_conntrack_udp_timeout", "600");
-    clients.send(most);
+    let arrivals = clients.start(filling_rate(limit(site.netns())));
+    arrivals.wait_for_more(most);
+    arrivals.finish();
     assert!(site.netns().conntrack_entries() >= most);
     eventually("the daemon to have seen them", || {
         site.daemon.metric("sluice_conntrack_entries") >= Some(most.into())

@@ -92,7 +92,9 @@ fn a_connection_limit_counts_a_source_at_every_door_and_frees_what_it_closes() {
 fn no_burst_of_any_kind_passes_a_connection_limit_by_more_than_a_tenth() {
     let limits = [(1, 50), (2, 1200)];
     let service = |(number, limit): (u32, usize)| {
-        public(&format!("web-{number}"), number).annotation(CONNECTION_LIMIT, &limit.to_string())
+        public(&format!("web-{number}"), number)
+            .annotation(CONNECTION_LIMIT, &limit.to_string())
+            .annotation(COOKIES, "off")
     };
     let site = Site::start(&limits.map(service), &[]);
     site.netns()
