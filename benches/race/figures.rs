@@ -57,6 +57,7 @@ pub enum Measure {
     ForgedSynInBpf,
     ForgedSynInNftables,
     FloorFirstPacket,
+    ForgedSynWithSender,
     CalmConnection,
     RateLimitedConnection,
     CountedConnection,
@@ -140,10 +141,10 @@ impl Measure {
                 Times,
             ),
             Self::ForgedSynInNftables => ("one that nftables answers", Times),
-            Self::FloorFirstPacket => (
-                "the floor: a first packet through plain NAT, in all",
-                Seconds,
-            ),
+            Self::FloorFirstPacket => ("the floor: a first packet through plain NAT", Seconds),
+            Self::ForgedSynWithSender => {
+                ("BPF over the floor, with the sender's share in both", Times)
+            }
             Self::CalmConnection => (
                 "a new connection with no flood, over one under a release with no defences",
                 Times,

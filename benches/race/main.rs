@@ -75,6 +75,9 @@ pub struct Options {
     /// Changes a second in `churn`
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     rate: u32,
+    /// The kinds that `floods` sends
+    #[arg(long, value_delimiter = ',', value_enum, default_values_t = rig::flood::FloodKind::ALL)]
+    flood_kinds: Vec<rig::flood::FloodKind>,
     /// The flows a second that `floods` begins, one rate after the other
     #[arg(long, value_delimiter = ',', default_value = "2000,10000,40000,160000")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]

@@ -12,12 +12,12 @@ use ipnet::IpNet;
 
 use super::holdings::{Held, Holdings};
 use super::{SampledFlow, Survey};
-use crate::model::{ObjectId, source_of};
+use crate::model::{ObjectId, Protocol, source_of};
 use crate::plan::{Defence, Relays, Shedding};
 
 /// From this multiple of the room on, its heavy sources are turned away, or else all new clients.
 const CROWDING: f64 = 6.0;
-/// From this one on, all new clients are.
+/// From this one on, all new clients are, of every protocol.
 const OVERCROWDING: f64 = 12.0;
 /// A defence is lifted only this far below the multiple that began it, and after [`LEAST_TIME`].
 const EASING: f64 = 5.0 / 6.0;
@@ -33,6 +33,8 @@ const HABIT: Duration = Duration::from_secs(300);
 const REPORTED_FOR: Duration = Duration::from_secs(60);
 /// A heavy source holds one in this many of its Service's entries, or more.
 const HEAVY: usize = 64;
+/// A protocol with less than one in this many of a Service's entries is not what floods it.
+const SPARED: usize = 8;
 const MOST_HEAVY_SOURCES: usize = 256;
 const MOST_RELAYS: usize = 8192;
 
@@ -48,6 +50,7 @@ struct Crowding {
     shedding: Shedding,
     since: Instant,
     heavy_sources: BTreeSet<IpNet>,
+    spared_protocols: BTreeSet<Protocol>,
     relays: Relays,
 }
 
@@ -60,6 +63,7 @@ impl CrowdWatch {
         if let Some(crowding) = self.crowding.get(service) {
             defence.shedding = Some(crowding.shedding);
             defence.heavy_sources = crowding.heavy_sources.iter().copied().collect();
+            defence.spared_protocols = crowding.spared_protocols.clone();
             defence.relays = crowding.relays.clone();
         }
     }
@@ -75,9 +79,9 @@ impl CrowdWatch {
         let none = Held::default();
         for service in services {
             let flows = holdings.0.get(&service).unwrap_or(&none);
-            let wanted = self.wanted(&service, flows, survey);
+            let (wanted, is_overcrowding) = self.wanted(&service, flows, survey);
             if wanted > Shedding::Nobody || self.crowding.contains_key(&service) {
-                self.change(&service, wanted, flows, now);
+                self.change(&service, (wanted, is_overcrowding), flows, now);
                 touched.push(service);
             }
         }
@@ -85,10 +89,11 @@ impl CrowdWatch {
         touched
     }
 
-    fn wanted(&self, service: &ObjectId, flows: &Held, survey: &Survey) -> Shedding {
+    /// Also whether it has reached [`OVERCROWDING`].
+    fn wanted(&self, service: &ObjectId, flows: &Held, survey: &Survey) -> (Shedding, bool) {
         let held = survey.estimate(flows.len());
         if held == 0 || held < survey.fill.limit / BLAMELESS {
-            return Shedding::Nobody;
+            return (Shedding::Nobody, false);
         }
         let claim = f64::from(held) - EXCUSED * self.usual.get(service).unwrap_or(&0.0);
         // A defence takes a moment to reach the kernel, and the flood goes on meanwhile.
@@ -99,20 +104,28 @@ impl CrowdWatch {
             false => claim >= multiple * room,
         };
         if !reaches(CROWDING, Shedding::HeavySources) {
-            return Shedding::Nobody;
+            return (Shedding::Nobody, false);
         }
         let of_heavy = heavy_sources(&flows.direct).values().sum::<usize>() + flows.relayed.len();
-        match 2 * of_heavy >= flows.len() && !reaches(OVERCROWDING, Shedding::NewClients) {
-            true => Shedding::HeavySources,
-            false => Shedding::NewClients,
+        let is_overcrowding = reaches(OVERCROWDING, Shedding::NewClients);
+        match 2 * of_heavy >= flows.len() && !is_overcrowding {
+            true => (Shedding::HeavySources, false),
+            false => (Shedding::NewClients, is_overcrowding),
         }
     }
 
-    fn change(&mut self, service: &Arc<ObjectId>, wanted: Shedding, flows: &Held, now: Instant) {
+    fn change(
+        &mut self,
+        service: &Arc<ObjectId>,
+        (wanted, is_overcrowding): (Shedding, bool),
+        flows: &Held,
+        now: Instant,
+    ) {
         let crowding = self.crowding.entry(service.clone()).or_insert(Crowding {
             shedding: wanted,
             since: now,
             heavy_sources: BTreeSet::new(),
+            spared_protocols: BTreeSet::new(),
             relays: Relays::default(),
         });
         let may_ease = now - crowding.since >= LEAST_TIME;
@@ -129,6 +142,10 @@ impl CrowdWatch {
             }
             Shedding::NewClients | Shedding::Nobody => crowding.heavy_sources.clear(),
         }
+        crowding.spared_protocols = match crowding.shedding {
+            Shedding::NewClients if !is_overcrowding => light_protocols(flows),
+            _ => BTreeSet::new(),
+        };
         let relays = &mut crowding.relays;
         match crowding.shedding {
             Shedding::Nobody => *relays = Relays::default(),
@@ -159,6 +176,14 @@ impl CrowdWatch {
         }
         self.usual = usual;
     }
+}
+
+fn light_protocols(flows: &Held) -> BTreeSet<Protocol> {
+    let is_light = |protocol: &Protocol| {
+        let all = flows.direct.iter().chain(&flows.relayed);
+        all.filter(|it| it.dialled.protocol == *protocol).count() * SPARED < flows.len()
+    };
+    Protocol::ALL.into_iter().filter(is_light).collect()
 }
 
 /// Each with its sampled flows.

@@ -104,6 +104,19 @@ fn one_service_may_hold_four_fifths_of_the_table_and_no_small_one_is_blamed_for_
 }
 
 #[test]
+fn a_flood_of_one_protocol_spares_the_others_until_the_table_is_all_but_full() {
+    let mut node = Node::new();
+    node.after(1, &[scattered(1, 216_000)]);
+    assert_eq!(
+        node.defence().spared_protocols,
+        [Protocol::Udp, Protocol::Sctp].into()
+    );
+    node.after(1, &[scattered(1, 235_000)]);
+    assert_eq!(node.shedding()[0], NewClients);
+    assert_eq!(node.defence().spared_protocols, [].into());
+}
+
+#[test]
 fn a_flood_is_blamed_and_not_a_larger_service_that_was_busy_all_along() {
     let (mut node, busy) = (Node::new(), scattered(2, 130_000));
     (0..240).for_each(|_| node.after(5, &[busy]));

@@ -20,6 +20,8 @@ pub struct Defence {
     pub shedding: Option<Shedding>,
     /// Those that [`Shedding::HeavySources`] turns away. Sorted.
     pub heavy_sources: Vec<IpNet>,
+    /// Those whose clients [`Shedding::NewClients`] leaves alone, since the flood is of another.
+    pub spared_protocols: BTreeSet<Protocol>,
     pub relays: Relays,
 }
 
@@ -71,7 +73,7 @@ impl Defence {
             (SynCookies::Off, None) => self.cookies.min(CookieStage::Ending),
             (SynCookies::Auto, None) => self.cookies,
         };
-        for frontend in frontends {
+        for frontend in &mut *frontends {
             if stage != CookieStage::Off && takes_cookies(frontend) {
                 let scale = self.window_scales.get(&frontend.key.port);
                 frontend.cookies = Some(Cookies {
@@ -80,10 +82,16 @@ impl Defence {
                 });
             }
         }
+        let is_served = |protocol: &_| frontends.iter().any(|it| it.key.protocol == *protocol);
         let flood = Flood {
             syn_cookies: stage == CookieStage::Answering && service.syn_cookies != SynCookies::On,
             shedding: self.shedding,
             heavy_sources: self.heavy_sources,
+            spared_protocols: self
+                .spared_protocols
+                .into_iter()
+                .filter(is_served)
+                .collect(),
             relays: self.relays,
         };
         problems.extend(flood.problems());
@@ -105,6 +113,7 @@ pub struct Flood {
     /// As in [`Defence`], like the rest.
     pub shedding: Option<Shedding>,
     pub heavy_sources: Vec<IpNet>,
+    pub spared_protocols: Vec<Protocol>,
     pub relays: Relays,
 }
 

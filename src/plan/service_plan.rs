@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Flood, Frontend, Shedding};
 use crate::firewall::{Guard, SourceRules};
-use crate::model::{Lapse, PerFamily, Problem, source_of};
+use crate::model::{Lapse, PerFamily, Problem, Protocol, source_of};
 
 /// The default is the plan of a Service that is gone.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -38,15 +38,15 @@ impl Plan {
         self.frontends.iter().any(|it| it.cookies.is_some())
     }
 
-    pub fn shedding(&self) -> Shedding {
-        let shedding = self.flood.as_ref().and_then(|flood| flood.shedding);
-        shedding.unwrap_or_default()
+    pub fn shedding(&self, protocol: Protocol) -> Shedding {
+        let flood = (self.flood.as_ref()).filter(|it| !it.spared_protocols.contains(&protocol));
+        flood.and_then(|it| it.shedding).unwrap_or_default()
     }
 
     /// Whether a new connection from outside is dropped for want of room in conntrack.
-    pub fn turns_away(&self, client: IpAddr) -> bool {
+    pub fn turns_away(&self, client: IpAddr, protocol: Protocol) -> bool {
         let is_heavy = |flood: &Flood| flood.heavy_sources.contains(&source_of(client));
-        match self.shedding() {
+        match self.shedding(protocol) {
             Shedding::Nobody => false,
             Shedding::HeavySources => self.flood.as_deref().is_some_and(is_heavy),
             Shedding::NewClients => true,

@@ -83,7 +83,8 @@ impl World {
             self.reconciler.cluster().lists(),
         );
         let may_be_flooding = sources.may_be_flooding(client);
-        let is_turned_away = may_be_flooding && plan.turns_away(client.address);
+        let is_turned_away =
+            may_be_flooding && plan.turns_away(client.address, frontend.key.protocol);
         let gets_cookie = may_be_flooding && frontend.gives_cookies() && !is_turned_away;
         let limiter = frontend.limiter.iter().filter(|_| !is_turned_away);
         let binding = limiter.flat_map(|it| it.binding(client, sources, lists));

@@ -160,7 +160,7 @@ impl Builder<'_> {
         let limited = frontend.limiter.is_some();
         let extras = set(extras::COUNTED, counted)
             | set(extras::LIMITED, limited)
-            | defence::extras_of(frontend, plan.shedding());
+            | defence::extras_of(frontend, plan.shedding(frontend.key.protocol));
         let extras = set(TAG | extras, extras != 0);
         let sticky = set(flag::STICKY, frontend.affinity.is_some());
         let flags = sticky

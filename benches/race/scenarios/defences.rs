@@ -63,16 +63,18 @@ pub fn run(options: &Options, results: &mut Results) {
     results.write(&options.out);
 }
 
-/// Against plain NAT, which makes an entry for each and forwards it. Both include the sender's share.
+/// Against plain NAT, which makes an entry for each and forwards it. The sender's share is
+/// what a node takes that drops everything at once.
 fn forged_syns(options: &Options) -> Vec<(Measure, f64)> {
     let web = service(1, &[("syn-cookies", "on")]);
     let Floor(floor) = &Floor::translating(&[web.lb(V4).ip()], &[]);
+    let Floor(dropping) = &Floor::dropping();
     let stages = [staged(&[&web]), staged(&[&web])];
     let proxies = [
         start(&stages[0], options, |it| it),
         start(&stages[1], options, |it| it.arg("--early-drop=nftables")),
     ];
-    let wires = [floor, &stages[0].lab, &stages[1].lab].map(|lab| {
+    let wires = [floor, &stages[0].lab, &stages[1].lab, dropping].map(|lab| {
         lab.switch.nft(&format!(
             "table netdev cookies {{
                 chain ingress {{ type filter hook ingress device port11 priority 0; ip daddr {} drop; }}
@@ -98,7 +100,7 @@ fn forged_syns(options: &Options) -> Vec<(Measure, f64)> {
     let nearly_all = rounds * BATCH / 100 * 99;
     let arrivals = wires.map(|it| it.take_arrivals());
     assert!(
-        arrivals[0] >= nearly_all && arrivals[1..] == [0, 0],
+        arrivals[0] >= nearly_all && arrivals[1..] == [0, 0, 0],
         "{arrivals:?}"
     );
     for (proxy, by) in proxies.iter().zip(["bpf", "nftables"]) {
@@ -107,11 +109,23 @@ fn forged_syns(options: &Options) -> Vec<(Measure, f64)> {
             proxy.daemon.metric(&sent) >= Some(nearly_all as f64)
         });
     }
-    let ratio = |lane: usize| paired(&samples[lane], &samples[0], |ours, floor| ours / floor);
+    let net = |lane: usize| {
+        Vec::from_iter(
+            samples[lane]
+                .iter()
+                .zip(&samples[3])
+                .map(|(all, sender)| all - sender),
+        )
+    };
+    let ratio = |ours: &[f64], floor: &[f64]| paired(ours, floor, |ours, floor| ours / floor);
     vec![
-        (Measure::ForgedSynInBpf, ratio(1)),
-        (Measure::ForgedSynInNftables, ratio(2)),
-        (Measure::FloorFirstPacket, median(samples[0].clone())),
+        (Measure::ForgedSynInBpf, ratio(&net(1), &net(0))),
+        (Measure::ForgedSynInNftables, ratio(&net(2), &net(0))),
+        (Measure::FloorFirstPacket, median(net(0))),
+        (
+            Measure::ForgedSynWithSender,
+            ratio(&samples[1], &samples[0]),
+        ),
     ]
 }
 

@@ -26,7 +26,7 @@ const FIRST_CLIENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 const ENDPOINTS: u8 = 10;
 
 pub fn run(options: &Options, results: &mut Results) {
-    for kind in FloodKind::ALL {
+    for &kind in &options.flood_kinds {
         for &contestant in &options.contestants {
             heat(options, kind, contestant, results);
             results.write(&options.out);

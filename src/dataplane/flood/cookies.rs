@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::program::{Answer, Attachment, Program};
 use crate::dataplane::early::BpfLink;
-use crate::model::{FrontendKey, FrontendKind, ObjectId};
+use crate::model::{FrontendKey, FrontendKind, ObjectId, Protocol};
 use crate::plan::{Cluster, CookieRules, Frontend, NodeView, Plan, Shedding};
 use crate::table::largest_segment;
 
@@ -178,7 +178,7 @@ fn wanted_entries(
     node: &NodeView,
     cluster: &Cluster,
 ) -> BTreeMap<FrontendKey, Answer> {
-    if node.cookie_rules != CookieRules::All || plan.shedding() != Shedding::Nobody {
+    if node.cookie_rules != CookieRules::All || plan.shedding(Protocol::Tcp) != Shedding::Nobody {
         return BTreeMap::new();
     }
     let is_judged_early = |it: &&Frontend| it.kind != FrontendKind::ClusterIp || it.guard.is_none();

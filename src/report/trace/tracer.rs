@@ -101,7 +101,11 @@ impl<'a> Tracer<'a> {
     fn add_defences(&self, served: &Served, trace: &mut Trace) {
         let (frontend, sources) = (served.frontend(), &self.node.sources);
         let may_be_flooding = !self.is_from_node() && sources.may_be_flooding(self.client);
-        if may_be_flooding && served.plan.turns_away(self.client.address) {
+        if may_be_flooding
+            && served
+                .plan
+                .turns_away(self.client.address, frontend.key.protocol)
+        {
             (trace.verdict, trace.reason) = (Fate::Drop, Cause::TurnedAway);
             return;
         }

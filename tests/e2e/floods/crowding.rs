@@ -30,8 +30,12 @@ fn filling_rate(limit: u32) -> u32 {
 }
 
 /// Floods `web` with more flows than conntrack holds, while everybody else goes on. `check` runs
-/// before the flood ends, with a new client of `web`, which is also returned.
-fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, Probe)) -> (Site, Probe) {
+/// before the flood ends, with the address of `web`, which is also returned.
+fn ride_out(
+    kind: FloodKind,
+    family: Family,
+    check: impl FnOnce(&Site, SocketAddr),
+) -> (Site, SocketAddr) {
     let (web, other) = (public("web", 1), public("other", 2));
     let site = Site::start([&web, &other], &[LOGGED]);
     let (lab, limit) = (&site.lab, limit(site.netns()));
@@ -62,8 +66,7 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, Probe)) -
                 .ok_or(flood.sent())
         },
     );
-    let newcomer = dial(lab, 3, web.lb(family));
-    check(&site, newcomer.clone());
+    check(&site, web.lb(family));
     flood.finish();
 
     for stream in bystanders {
@@ -77,26 +80,29 @@ fn ride_out(kind: FloodKind, family: Family, check: impl FnOnce(&Site, Probe)) -
         metric(&site, "flood_turned_away_packets_total", "") > 0.0
     });
     site.daemon.wait_for_log("packet turned away");
-    (site, newcomer)
+    (site, web.lb(family))
 }
 
 #[test]
 fn udp_from_scattered_sources_never_fills_conntrack() {
-    let (site, newcomer) = ride_out(FloodKind::ScatteredUdp, V4, |site, newcomer| {
+    let newcomer = |site: &Site, web| site.lab.client(source(V4, 3)).udp(web);
+    let (site, web) = ride_out(FloodKind::ScatteredUdp, V4, |site, web| {
         // The defence is lifted whenever there is room, until the flood has taken that.
-        eventually("a new client to be turned away", || {
-            defence_is_on(site, "new_clients") && try_to_connect(&newcomer).is_none()
+        eventually("only its UDP clients to be turned away", || {
+            defence_is_on(site, "new_clients")
+                && try_to_connect(&dial(&site.lab, 3, web)).is_some()
+                && newcomer(site, web).once().pod().is_none()
         });
     });
     site.netns().exec("conntrack", &["-F"], "");
-    newcomer.wait_for_answer();
+    newcomer(&site, web).wait_for_answer();
 }
 
 #[test]
 fn nor_do_abandoned_handshakes_and_only_their_sources_are_turned_away() {
-    let (site, _) = ride_out(FloodKind::AbandonedHandshakes, V6, |site, newcomer| {
+    let (site, _) = ride_out(FloodKind::AbandonedHandshakes, V6, |site, web| {
         eventually("the defence", || defence_is_on(site, "heavy_sources"));
-        newcomer.answer();
+        dial(&site.lab, 3, web).answer();
     });
     let status = crate::reporting::status_json(&site.lab, &["web"]);
     let clients = status["services"][0]["topClients"].as_array().unwrap();

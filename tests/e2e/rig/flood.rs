@@ -25,7 +25,7 @@ pub const ABANDONERS: u32 = 8;
 const SIGNATURE: u16 = 77;
 const BATCH: u32 = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum FloodKind {
     ForgedSyns,
     BareAcks,

@@ -69,7 +69,13 @@ fn defence(status: &ServiceStatus) -> Option<String> {
                 let count = flood.heavy_sources.len() + flood.relays.sources.len();
                 format!("turns away its {count} heaviest sources")
             }
-            Shedding::NewClients => "turns away all new clients".into(),
+            Shedding::NewClients => {
+                let spared = flood
+                    .spared_protocols
+                    .iter()
+                    .map(|it| format!(", but not over {it}"));
+                format!("turns away all new clients{}", String::from_iter(spared))
+            }
         })
     });
     let both = Vec::from_iter(
