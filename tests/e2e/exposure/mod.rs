@@ -88,7 +88,7 @@ fn frontends_come_worst_first_with_their_side_doors() {
         "service": "default/doors", "kind": "load-balancer", "family": "IPv4",
         "address": "172.20.0.2", "hostname": null, "protocol": "TCP", "port": 80, "servicePort": 80,
         "reach": "listed", "ranges": office, "rangeCount": 1, "sideDoor": null,
-        "why": ["its own ranges"], "rules": [],
+        "why": ["its own ranges"], "rules": [], "limits": [],
     });
     assert_eq!(report["frontends"][6], expected);
 

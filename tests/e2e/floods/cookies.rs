@@ -160,8 +160,8 @@ fn affinity_weights_and_source_ranges_hold() {
 }
 
 /// The options of the one connection to or from [`BULK_PORT`], as `ss` has them.
-fn options_in(netns: &Netns) -> Vec<String> {
-    let filter = format!("sport = :{BULK_PORT} or dport = :{BULK_PORT}");
+fn options_in(netns: &Netns, client_port: u16) -> Vec<String> {
+    let filter = format!("sport = :{client_port} or dport = :{client_port}");
     let listing = netns.exec("ss", &["-Htino", "state", "established", &filter], "");
     let is_option = |word: &&str| ["ts", "sack"].contains(word) || word.starts_with("wscale:");
     let options = listing.split_whitespace().filter(is_option);
@@ -236,10 +236,11 @@ fn window_scaling_sack_and_mss_survive() {
             transfer.exchange();
             let segment = |end: &TcpStream| socket2::SockRef::from(end).tcp_mss().unwrap();
             let segments = transfer.0.each_ref().map(segment);
-            ([&lab.outside, pod].map(options_in), segments)
+            let port = transfer.0[0].local_addr().unwrap().port();
+            ([&lab.outside, pod].map(|it| options_in(it, port)), segments)
         };
         let without_cookies = Family::BOTH.map(|family| observe(1, family));
-        assert_eq!(without_cookies[0].0[0].len(), 3, "{without_cookies:?}");
+        assert_eq!(without_cookies[0].0.each_ref().map(Vec::len), [3, 3]);
 
         site.edit(&with_cookies(web.clone()));
         wait_for_bpf(&site, args, &web);

@@ -100,23 +100,18 @@ fn udp_from_scattered_sources_never_fills_conntrack() {
 
 #[test]
 fn nor_do_abandoned_handshakes_and_only_their_sources_are_turned_away() {
-    let (site, _) = ride_out(FloodKind::AbandonedHandshakes, V6, |site, web| {
-        eventually("the defence", || defence_is_on(site, "heavy_sources"));
+    let network = |it| ipnet::IpNet::new_assert(flooder(V6, it), 64).trunc();
+    let abandoners = serde_json::json!(Vec::from_iter((0..ABANDONERS).map(network)));
+    ride_out(FloodKind::AbandonedHandshakes, V6, |site, web| {
+        eventually_eq("the heavy sources", abandoners, || {
+            let status = crate::reporting::status_json(&site.lab, &[]);
+            let services = status["services"].as_array().unwrap();
+            let web = services.iter().find(|it| it["name"] == "web").unwrap();
+            web["flood"]["heavySources"].clone()
+        });
+        eventually("the metric", || defence_is_on(site, "heavy_sources"));
         dial(&site.lab, 3, web).answer();
     });
-    let status = crate::reporting::status_json(&site.lab, &["web"]);
-    let clients = status["services"][0]["topClients"].as_array().unwrap();
-    let mut named = Vec::from_iter(clients.iter().map(|it| it["source"].as_str().unwrap()));
-    named.truncate(ABANDONERS as usize);
-    named.sort_unstable();
-    let network = |it| {
-        ipnet::IpNet::new_assert(flooder(V6, it), 64)
-            .trunc()
-            .to_string()
-    };
-    let mut abandoners = Vec::from_iter((0..ABANDONERS).map(network));
-    abandoners.sort_unstable();
-    assert_eq!(named, abandoners);
 }
 
 /// node-1 runs no daemon by then, and so stands for many nodes that each have room.

@@ -145,14 +145,14 @@ fn send(wire: &Wire, target: SocketAddr, shape: Shape) {
     });
 }
 
-/// Waits until both threads have their groups.
+/// Waits until the three threads have their groups.
 fn start_logging<'a>(services: impl IntoIterator<Item = &'a Service>, rate: u32) -> Site {
     let rate = format!("--denial-log-rate={rate}");
     let site = Site::start(services, &[&rate, "--logging-format=json"]);
     let groups = || std::fs::read_to_string("/proc/thread-self/net/netfilter/nfnetlink_log");
     eventually("the groups to be bound", || {
         let groups = site.netns().run(groups).unwrap();
-        groups.lines().filter(|line| line.contains(" 512 ")).count() == 2
+        groups.lines().filter(|line| line.contains(" 512 ")).count() == 3
     });
     site
 }
