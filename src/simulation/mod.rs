@@ -186,15 +186,21 @@ fn no_history_admits_a_stranger_or_loses_a_client() {
 #[test]
 fn planted_faults_are_found() {
     // The search starts at a seed that is known to show the fault, since each miss takes seconds.
-    for (fault, symptom, first_seed) in [
+    let faults = [
         (Fault::GracePeriodEndsEarly, ", but ", 1),
-        (Fault::LookupsAreNotRepeated, ", but ", 11),
+        (Fault::LookupsAreNotRepeated, ", but ", 12),
         (Fault::GarbageIsKept, "differs from a fresh one", 0),
-        (Fault::TamperingGoesUnheard, "", 10),
+        (Fault::TamperingGoesUnheard, "", 16),
         (Fault::ListsAreToldOnce, "every state", 16),
-        (Fault::ListEditsCutNothing, "still connected", 2),
-    ] {
-        let mut found = (first_seed..40).filter_map(|seed| simulate(seed, Some(fault)).err());
-        assert!(found.any(|it| it.contains(symptom)), "{fault:?}");
-    }
+        (Fault::ListEditsCutNothing, "still connected", 4),
+    ];
+    faults
+        .into_par_iter()
+        .for_each(|(fault, symptom, first_seed)| {
+            let shows =
+                |&seed: &_| simulate(seed, Some(fault)).is_err_and(|it| it.contains(symptom));
+            let seed = (first_seed..40).find(shows);
+            assert!(seed.is_some(), "{fault:?}");
+            println!("{fault:?} shows at {seed:?}, and its search began at {first_seed}");
+        });
 }
