@@ -68,6 +68,12 @@ pub fn syn_cookies(text: &Text, reader: &mut Reader) -> SynCookies {
     if text.is_absent() {
         return SynCookies::Auto;
     }
+    let path = annotation::path(SYN_COOKIES);
+    match reader.unquoted_switch(text, &path) {
+        Some(true) => return SynCookies::On,
+        Some(false) => return SynCookies::Off,
+        None => {}
+    }
     let choices = [
         ("auto", SynCookies::Auto),
         ("on", SynCookies::On),
@@ -75,7 +81,7 @@ pub fn syn_cookies(text: &Text, reader: &mut Reader) -> SynCookies {
     ];
     reader.keyword(
         text,
-        (Reason::InvalidAnnotation, &annotation::path(SYN_COOKIES)),
+        (Reason::InvalidAnnotation, &path),
         &choices,
         (SynCookies::Auto, "it is read as auto"),
     )

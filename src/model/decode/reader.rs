@@ -191,6 +191,19 @@ impl Reader {
         safe
     }
 
+    /// YAML reads a bare `on` or `off` as a boolean. That is reported, and can only mean one thing.
+    pub fn unquoted_switch(&mut self, field: &Text, path: &str) -> Option<bool> {
+        let Field::Wrong(written) = field else {
+            return None;
+        };
+        let is_on = written.parse().ok()?;
+        let meant = if is_on { "on" } else { "off" };
+        let message = format!("must be a string, but YAML reads a bare {meant} as {is_on}");
+        let fix = format!("write \"{meant}\", in quotes");
+        self.report(Problem::new(Reason::InvalidField, path, message).with_fix(fix));
+        Some(is_on)
+    }
+
     pub fn protocol(&mut self, field: &Text, port: impl Display) -> Result<Protocol, Reported> {
         let choices = Protocol::ALL.map(|protocol| (protocol.name(), protocol));
         self.choice(field, format_args!("{port}.protocol"), &choices)

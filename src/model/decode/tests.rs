@@ -290,6 +290,22 @@ fn an_undecodable_object_still_has_its_name() {
     assert!(decode(Kind::Service, b"{}", "").is_err());
 }
 
+#[test]
+fn a_switch_that_lacks_its_quotes_is_obeyed_and_reported() {
+    for (written, meant, word) in [
+        (true, SynCookies::On, "on"),
+        (false, SynCookies::Off, "off"),
+    ] {
+        let parsed = with_annotations(json!({"kube-sluice/syn-cookies": written}));
+        assert_eq!(service(&parsed).syn_cookies, meant);
+        let [problem] = &parsed.problems[..] else {
+            panic!("{:?}", parsed.problems);
+        };
+        let fix = format!("write \"{word}\", in quotes");
+        assert!(problem.to_string().contains(&fix), "{problem}");
+    }
+}
+
 fn slice() -> Value {
     json!({
         "metadata": {"name": "s", "labels": {"kubernetes.io/service-name": "web"}},
