@@ -12,6 +12,9 @@ use crate::wire::nft::numbers::*;
 use crate::wire::nft::{Batch, ChainDump, Element, Operation, RuleDump, SetDump, TableDump};
 use crate::wire::{Attributes, Message, Writer};
 
+/// Each part is a set's name, the rest of a key, and its element.
+type PartsById<'t> = BTreeMap<[u8; 4], Vec<(&'t str, Vec<u8>, Element<'t>)>>;
+
 #[derive(Debug, Clone, Default)]
 pub struct ModelChain {
     pub dump: ChainDump,
@@ -324,6 +327,7 @@ impl ModelTable {
     /// What decides a packet's fate, without the ids and the order of slots, which depend on history.
     pub fn describe(&self) -> Vec<String> {
         let mut facts = Vec::new();
+        let parts = self.parts_by_id();
         for (name, chain) in self.chains.iter() {
             let numbered = ["fence-", "limiter-"]
                 .into_iter()
@@ -359,7 +363,7 @@ impl ModelTable {
                     .iter()
                     .any(|it| name.contains(it));
                 let value = if is_id {
-                    self.meaning(found.value())
+                    self.meaning(found.value(), &parts)
                 } else {
                     format!("{:?}", found.value())
                 };
@@ -370,7 +374,26 @@ impl ModelTable {
         facts
     }
 
-    fn meaning(&self, value: &[u8]) -> String {
+    /// Every element under the four bytes of its key that may be an id, with the rest of the key.
+    fn parts_by_id(&self) -> PartsById<'_> {
+        let mut parts = PartsById::new();
+        let may_have_ids = |name: &str| !name.contains("pin") && !name.contains('/');
+        for (name, set) in self.sets.iter().filter(|(name, _)| may_have_ids(name)) {
+            for found in set.elements.values().map(|it| element(it)) {
+                let split = match name.starts_with("prefixes") {
+                    true => (found.key().split_last_chunk()).map(|(rest, id)| (id, rest)),
+                    false => found.key().split_first_chunk(),
+                };
+                if let Some((id, rest)) = split {
+                    let part = (&**name, rest.to_vec(), found);
+                    parts.entry(*id).or_default().push(part);
+                }
+            }
+        }
+        parts
+    }
+
+    fn meaning(&self, value: &[u8], by_id: &PartsById) -> String {
         const ID_BITS: u32 = 0xc07f_ffff;
         let Some(value) = value
             .try_into()
@@ -382,40 +405,27 @@ impl ModelTable {
         };
         // A filter's elements are keyed by its extra bits too.
         let [id, whole] = [value & ID_BITS, value].map(u32::to_ne_bytes);
+        let under = |key| by_id.get(&key).into_iter().flatten();
+        let under_id = under(id).filter(|(name, ..)| id != whole && !name.starts_with("prefixes"));
         let mut parts = Vec::new();
-        for (name, set) in self
-            .sets
-            .iter()
-            .filter(|(name, _)| !name.contains("pin") && !name.contains('/'))
-        {
-            let is_at_end = name.starts_with("prefixes");
-            for found in set.elements.values().map(|it| element(it)) {
-                let rest = if is_at_end {
-                    found.key().strip_suffix(&whole)
-                } else {
-                    (found.key().strip_prefix(&id)).or(found.key().strip_prefix(&whole))
-                };
-                match (rest, found.target()) {
-                    (None, _) => {}
-                    (Some(_), Some(fence)) => {
-                        parts.push(format!("{:?}", self.chains[&fence].programs))
-                    }
-                    (Some(slot), None) if name.starts_with("backends") => {
-                        parts.extend([format!("{slot:?}"), format!("{:?}", found.value())])
-                    }
-                    (Some(_), None) if matches!(&**name, "widths" | "slot-tables") => {
-                        let value = u32::from_ne_bytes(found.value().try_into().unwrap());
-                        parts.push(format!("{name} {:x}", value ^ u32::from_ne_bytes(id)))
-                    }
-                    (Some(rest), None) if name.starts_with("table-slots") => {
-                        parts.push(format!("{rest:?} {:?}", found.value()))
-                    }
-                    (Some(rest), None) => parts.push(format!(
-                        "{name} {rest:?} {:?} {}",
-                        found.comment(),
-                        self.meaning(found.value())
-                    )),
+        for &(name, ref rest, ref found) in under(whole).chain(under_id) {
+            match found.target() {
+                Some(fence) => parts.push(format!("{:?}", self.chains[&fence].programs)),
+                None if name.starts_with("backends") => {
+                    parts.extend([format!("{rest:?}"), format!("{:?}", found.value())])
                 }
+                None if matches!(name, "widths" | "slot-tables") => {
+                    let value = u32::from_ne_bytes(found.value().try_into().unwrap());
+                    parts.push(format!("{name} {:x}", value ^ u32::from_ne_bytes(id)))
+                }
+                None if name.starts_with("table-slots") => {
+                    parts.push(format!("{rest:?} {:?}", found.value()))
+                }
+                None => parts.push(format!(
+                    "{name} {rest:?} {:?} {}",
+                    found.comment(),
+                    self.meaning(found.value(), by_id)
+                )),
             }
         }
         parts.sort_unstable();
