@@ -159,7 +159,7 @@ fn affinity_weights_and_source_ranges_hold() {
     });
 }
 
-/// The options of the one connection to or from [`BULK_PORT`], as `ss` has them.
+/// The options of the connection that a client made from `client_port`, as `ss` has them.
 fn options_in(netns: &Netns, client_port: u16) -> Vec<String> {
     let filter = format!("sport = :{client_port} or dport = :{client_port}");
     let listing = netns.exec("ss", &["-Htino", "state", "established", &filter], "");

@@ -41,6 +41,10 @@ fn status_names_the_busiest_clients_with_no_setting_and_marks_those_that_may_be_
     ];
     assert_eq!(Vec::from_iter(rows), expected, "{table}");
     assert!(table.contains("Conntrack holds "), "{table}");
+    assert_eq!(
+        status_json(lab, &["web"])["services"][0]["topClients"][1],
+        json!({"source": "2001:db8:0:7::/64", "connections": 6, "unconfirmed": 0, "inCluster": false})
+    );
 }
 
 #[test]
