@@ -51,6 +51,7 @@ fn ride_out(
     ];
     let bystanders = bystanders.map(|probe| probe.stream_with(pause, wait::deadline() * 4));
 
+    let mut neighbours = lab.attacker(FloodKind::ScatteredUdp, other.lb(family));
     let flood = lab
         .attacker(kind, web.lb(family))
         .start(filling_rate(limit));
@@ -60,10 +61,16 @@ fn ride_out(
         "the flood to outgrow the table",
         || {
             fullest = fullest.max(site.netns().conntrack_entries());
-            // Below four fifths, a defence that began early would be lifted again.
-            (flood.sent() > limit + limit / 16 && fullest > limit / 5 * 4)
+            let has_outgrown = flood.sent() > limit + limit / 16;
+            // A defence that began early is no longer lifted above four fifths. It may hold the
+            // flood just short of that for good, so clients of the other Service make up the rest.
+            let is_crowded = fullest > limit / 5 * 4;
+            if has_outgrown && !is_crowded {
+                neighbours.send(limit / 1024);
+            }
+            (has_outgrown && is_crowded)
                 .then_some(())
-                .ok_or(flood.sent())
+                .ok_or((flood.sent(), fullest))
         },
     );
     check(&site, web.lb(family));
