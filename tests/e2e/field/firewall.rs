@@ -1,6 +1,5 @@
 //! A host firewall in iptables that refuses by default, on a node where kube-proxy's chains are gone.
 
-use std::net::TcpListener;
 use std::time::Duration;
 
 use serde_json::json;
@@ -138,8 +137,10 @@ fn opens_services_and_nothing_else(back_end: &str, ending: &[&str]) {
 
     files.delete(&local);
     let squatter = node.port(V4, HEALTH_CHECK_PORT);
+    // Listening to find out would take the port for as long as another test's fork holds the socket.
     eventually("the port to be free", || {
-        node.netns.run(|| TcpListener::bind(squatter)).is_ok()
+        let filter = format!("sport = :{HEALTH_CHECK_PORT}");
+        node.netns.exec("ss", &["-Hltn", &filter], "").is_empty()
     });
     let _squatter = Responder::start(&node.netns, "squatter", &[squatter]);
     assert_dropped(lab.outsider().tcp(squatter));

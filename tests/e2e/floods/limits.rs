@@ -187,7 +187,11 @@ fn a_scope_narrows_a_limit_and_an_audit_only_counts() {
     eventually("the count", || {
         metric(&site, "source_limit_audited_packets_total", "") >= 5.0
     });
-    site.daemon.wait_for_log("packet over an audited limit");
+    // Lines for the packets that were still limited can have used up the Service's share of the log.
+    eventually("the audit's line", || {
+        held(3, web.lb(V4));
+        site.daemon.log().contains("packet over an audited limit")
+    });
 
     site.edit(&public("web", 1));
     eventually("the limiter to go", || {

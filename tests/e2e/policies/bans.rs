@@ -59,6 +59,16 @@ impl Site {
             .tcp(service.lb(V4))
     }
 
+    /// BPF drops a source a moment before nftables does, and only nftables outlasts the daemon.
+    /// The earlier set goes once no rule names it.
+    fn wait_for_ban_in_nftables(&self, address: &str) {
+        eventually("the ban to be in nftables", || {
+            let ruleset = self.lab.node().netns.exec("nft", &["list", "ruleset"], "");
+            ruleset.matches("set timed4/").count() == 1
+                && ruleset.contains(&format!("{address} timeout"))
+        });
+    }
+
     fn wait_at_every_door(&self, admitted: &[u8]) {
         let Self { lab, web, .. } = self;
         wait_for_admitted(lab, |family| web.lb(family), admitted);
@@ -238,6 +248,7 @@ fn fail2ban_bans_and_unbans_with_the_shipped_action_and_no_more_than_the_shipped
     entries.push(json!({"range": "192.0.2.200", "expires": end}));
     assert_eq!(site.api.request("PUT", BANS, &bans).0, 200);
     eventually("the ban", || !is_admitted(site.probe(STRANGER, &site.web)));
+    site.wait_for_ban_in_nftables("192.0.2.200");
     site.daemon.kill();
     unreadable::grant(&site.api, &[]);
     let blind = unreadable::launch(&site.lab, &site.api, "limited").start();
