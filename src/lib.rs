@@ -23,6 +23,7 @@ mod report;
 #[cfg(test)]
 mod simulation;
 mod source;
+mod steering;
 mod table;
 mod takeover;
 mod wire;

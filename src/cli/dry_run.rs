@@ -38,6 +38,7 @@ pub fn run(config: &Config, format: Format) -> anyhow::Result<()> {
     let objects = runtime.block_on(read(config))?;
     let host = runtime.block_on(host::watch())?.borrow().clone();
     let mut cluster = Cluster::new(config.policy.clone(), host.ipv6, jiff::Timestamp::now());
+    cluster.set_local_addresses(host.view().local());
     let mut logged = HashSet::default();
     // A Service's problems wait for its plan, which may add to them.
     for (kind, id) in cluster.apply(objects).objects {

@@ -109,10 +109,15 @@ impl Mode {
             (Self::Ipvs, "sh") => Pick::SourceHash,
             // kube-proxy sets the flag `mh-port`, which hashes the source port too.
             (Self::Ipvs, "mh") => Pick::FlowHash,
+            // Round robin is kube-proxy's default.
+            (Self::Ipvs, "" | "rr" | "wrr") => Pick::RoundRobin,
+            (Self::Ipvs, "lc" | "wlc") => Pick::LeastConnections,
             (Self::Ipvs, other) => {
-                let name = quote(if other.is_empty() { "rr" } else { other });
-                let instead = "each connection goes to a backend chosen at random";
-                let why = format!("{name} cannot be kept, as only sh and mh can; {instead}");
+                let why = format!(
+                    "{} cannot be kept, as only rr, wrr, lc, wlc, sh and mh can; each connection \
+                     goes to a backend chosen at random",
+                    quote(other)
+                );
                 document.warn(fields::IPVS_SCHEDULER, why);
                 Pick::Random
             }

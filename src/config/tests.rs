@@ -371,8 +371,24 @@ fn an_ipvs_scheduler_is_kept_or_its_stand_in_is_named() {
     for (fields, pick, warning) in [
         ("mode: ipvs\nipvs: {scheduler: sh}", Pick::SourceHash, ""),
         ("mode: ipvs\nipvs: {scheduler: mh}", Pick::FlowHash, ""),
-        ("mode: ipvs\nipvs: {scheduler: lc}", Pick::Random, "\"lc\""),
-        ("mode: ipvs", Pick::Random, "at random"),
+        ("mode: ipvs\nipvs: {scheduler: rr}", Pick::RoundRobin, ""),
+        ("mode: ipvs\nipvs: {scheduler: wrr}", Pick::RoundRobin, ""),
+        ("mode: ipvs", Pick::RoundRobin, ""),
+        (
+            "mode: ipvs\nipvs: {scheduler: lc}",
+            Pick::LeastConnections,
+            "",
+        ),
+        (
+            "mode: ipvs\nipvs: {scheduler: wlc}",
+            Pick::LeastConnections,
+            "",
+        ),
+        (
+            "mode: ipvs\nipvs: {scheduler: sed}",
+            Pick::Random,
+            "\"sed\"",
+        ),
         ("mode: iptables\nipvs: {scheduler: sh}", Pick::Random, ""),
     ] {
         let loaded = with_file(fields, "").unwrap();

@@ -13,6 +13,7 @@ use crate::config::Config;
 use crate::dataplane::bpf::ConntrackModule;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
 use crate::dataplane::flood::Surveyor;
+use crate::dataplane::steering::{Report, Steerer};
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
 use crate::firewall::SourceRangeMode;
 use crate::flood::{CookieCounts, Survey};
@@ -22,7 +23,7 @@ use crate::netlink::nft::ForeignCommit;
 use crate::observe::events::EventSink;
 use crate::observe::{Observer, View};
 use crate::plan::{Cluster, HostView, LoopbackRouting, NodeView, Plan};
-use crate::reconcile::{Command, PinPurpose, Reconciler};
+use crate::reconcile::{Command, Fact, PinPurpose, Reconciler};
 use crate::table::{MissingFeatures, Options, TABLES};
 use crate::takeover::Takeover;
 use crate::wire::nft::{Batch, SetDump, Table};
@@ -39,6 +40,13 @@ pub enum Outcome {
     Survey(Survey),
     /// As nftables has counted them.
     CookieCounts(Vec<(ObjectId, CookieCounts)>),
+    Steering(Report),
+}
+
+impl From<Report> for Outcome {
+    fn from(report: Report) -> Self {
+        Self::Steering(report)
+    }
 }
 
 /// What this kernel offers, beyond what every kernel must.
@@ -59,6 +67,7 @@ pub struct Driver {
     hooks: IngressHooks,
     counters: Counters,
     surveyor: Surveyor,
+    steerer: Steerer<Outcome>,
     pub followers: Followers,
     outcomes: mpsc::Sender<Outcome>,
 }
@@ -131,6 +140,8 @@ impl Driver {
                 .context("cannot start reading counters")?,
             surveyor: Surveyor::start(observer.clone(), report_survey)
                 .context("cannot start watching for floods")?,
+            steerer: Steerer::start(observer.clone(), outcomes.clone())
+                .context("cannot start watching backends")?,
             followers: Followers::start(options, takeover, observer, events)?,
             outcomes,
         };
@@ -159,6 +170,15 @@ impl Driver {
                 _ = reply.send(is_in_use && self.kernel.commit(batch).is_ok());
             }
             Outcome::Survey(survey) => self.reconciler.handle_survey(survey, Instant::now()),
+            Outcome::Steering(Report::Samples(samples)) => {
+                self.reconciler.handle_samples(&samples, Instant::now())
+            }
+            Outcome::Steering(Report::Probe(result)) => {
+                self.reconciler.handle_probe(result, Instant::now())
+            }
+            Outcome::Steering(Report::Count(counted, took)) => {
+                self.reconciler.handle_count(counted, took, Instant::now())
+            }
             Outcome::CookieCounts(mut counts) => {
                 self.followers.add_cookies_of_bpf(&mut counts);
                 (self.reconciler).handle_cookie_counts(&counts, Instant::now());
@@ -223,6 +243,9 @@ impl Driver {
                 .settle(table, &mut self.kernel, &mut self.early)?;
         }
         while let Some(fact) = self.reconciler.poll_fact() {
+            if let Fact::Loaded { table, .. } = fact {
+                self.steerer.set_table(table);
+            }
             self.followers
                 .handle_fact(fact, &self.reconciler, &self.host, &self.counters);
         }
@@ -296,6 +319,7 @@ impl Driver {
                 self.followers.cleaner.expect_list(name, state);
             }
             Command::SetVigilance(vigilance) => self.surveyor.set_vigilance(vigilance),
+            Command::Steer(order) => self.steerer.carry_out(order),
             Command::SetNode(node) => {
                 self.early.set_node(&node);
                 self.followers.cleaner.expect_node(node.clone());

@@ -214,6 +214,7 @@ impl Followers {
     fn acknowledged(&mut self, transition: &Transition, cluster: &Cluster) {
         let service = &transition.service;
         self.reporter.service(cluster, service, &transition.new);
+        (self.reporter).steering(service, &transition.old, &transition.new);
         self.cookies.set_plan(service, &transition.new);
         let answers_flood = |plan: &Plan| plan.flood.as_ref().is_some_and(|it| it.syn_cookies);
         if let Some(node) = &self.node

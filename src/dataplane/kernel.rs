@@ -10,7 +10,7 @@ use crate::netlink::nft::{CommitError, ForeignCommit, Nftables};
 use crate::observe::Observer;
 use crate::reconcile::Refusal;
 use crate::table::{self, Counts, Found, InheritedPin, PINS, PinLookup, TABLES, format1};
-use crate::takeover::{self, ForeignPin};
+use crate::takeover::{self, ForeignPin, PinAge};
 use crate::wire::nft::{Batch, SetDump, Table};
 
 pub struct Kernel {
@@ -168,11 +168,14 @@ fn inherited(
         client,
         backend,
         port,
-        idle,
+        age,
     }: ForeignPin,
 ) -> (PinLookup, InheritedPin) {
     (
         PinLookup::Backend(backend, port),
-        InheritedPin::Idle { client, idle },
+        match age {
+            PinAge::Idle(idle) => InheritedPin::Idle { client, idle },
+            PinAge::Left(left) => InheritedPin::Expiring { client, left },
+        },
     )
 }

@@ -10,6 +10,7 @@ mod hooks;
 mod kernel;
 mod removal;
 mod sources;
+pub mod steering;
 mod support;
 
 pub use counters::Counters;

@@ -50,6 +50,7 @@ pub fn on_this_kernel(settings: Settings, missing: MissingFeatures) -> Settings 
     let unmet = needs.into_iter().filter(|(_, it)| missing.contains(*it));
     Settings {
         kernel_lacks_hashing: missing.contains(Feature::Hash),
+        kernel_lacks_sampling: missing.contains(Feature::Limit),
         unenforceable_limits: unmet.map(|(kind, it)| (kind, it.name())).collect(),
         why_no_cookies: why_no_cookies(missing),
         window_scale: host::default_window_scale(),

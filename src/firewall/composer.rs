@@ -9,7 +9,7 @@ use super::lists::Gaps;
 use super::policies::Policy;
 use super::source_rules::{GUARDED_KINDS, Guards};
 use super::{Guard, ListState, Lists, Restricted, Role, SourceRules, Test};
-use crate::model::{FrontendKind, ListName, PerFamily, ServicePort};
+use crate::model::{FrontendKind, ListName, PerFamily, PortRange, ServicePort};
 
 /// Remembering more sets of policies than this would only hold on to memory.
 const MOST_SELECTIONS: usize = 8192;
@@ -35,6 +35,13 @@ pub struct Demands<'a> {
 }
 
 impl Demands<'_> {
+    /// Those that some of these are limited to.
+    pub fn port_ranges(&self) -> impl Iterator<Item = PortRange> {
+        let of_policies = self.policies.iter().map(|it| &it.spec.ports);
+        let sets = of_policies.chain(self.own.map(|(own, _)| &own.ports));
+        sets.flat_map(|set| set.ranges()).copied()
+    }
+
     fn on(&self, port: &ServicePort, kept: KeptTests) -> Self {
         let policies = self.policies.iter().copied();
         Self {
@@ -65,15 +72,15 @@ impl Composer {
     }
 
     /// `None` if nothing restricts the Service. `kept_on` is asked in place of `all.kept`.
-    pub fn compose(
+    pub fn compose<'p>(
         &mut self,
         all: Demands,
-        ports: &[ServicePort],
+        ports: impl Iterator<Item = &'p ServicePort>,
         kept_on: impl Fn(&ServicePort) -> KeptTests,
         lists: &Lists,
     ) -> Option<Arc<SourceRules>> {
         let mut classes: Vec<Demands> = Vec::new();
-        let mut class_of_port = Vec::with_capacity(ports.len());
+        let mut class_of_port = Vec::new();
         for port in ports {
             let demands = all.on(port, kept_on(port));
             let known = classes.iter().position(|it| it.is_like(&demands));

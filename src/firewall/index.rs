@@ -11,6 +11,7 @@ use compact_str::CompactString;
 use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 
+use super::blocks;
 use super::catalogue::{self, Catalogue};
 use super::composer::{Composer, Demands, KeptTests};
 use super::kept::revive;
@@ -22,8 +23,8 @@ use super::{
     SourceRules, Standing, Test, label,
 };
 use crate::model::{
-    Action, Family, FrontendKey, Kind, ListName, ObjectId, Objects, PerFamily, Ranges, Scope,
-    Service, ServicePort, SourceRangeList,
+    Action, Family, FrontendKey, Kind, ListName, ObjectId, Objects, PerFamily, PortRange, Ranges,
+    Scope, Service, ServicePort, SourceRangeList,
 };
 
 #[derive(Debug)]
@@ -46,6 +47,8 @@ pub struct Firewall {
     restrictions: HashMap<Arc<ObjectId>, Restricted>,
     by_service: HashMap<Arc<ObjectId>, Arc<SourceRules>>,
     limits: HashMap<Arc<ObjectId>, Box<[Arc<SourceLimit>]>>,
+    /// Of the Services that have port ranges.
+    blocks: HashMap<Arc<ObjectId>, Box<[ServicePort]>>,
     composer: Composer,
     stale: Stale,
 }
@@ -106,6 +109,7 @@ impl Firewall {
             restrictions: HashMap::default(),
             by_service: HashMap::default(),
             limits: HashMap::default(),
+            blocks: HashMap::default(),
             composer: Composer::default(),
             stale: Stale::default(),
         }
@@ -141,6 +145,11 @@ impl Firewall {
     /// Its own, and those of the policies that select it.
     pub fn limits(&self, id: &ObjectId) -> &[Arc<SourceLimit>] {
         self.limits.get(id).map_or(&[], |limits| limits)
+    }
+
+    /// The Service's port ranges, in order. All ports of a block have the same guard and limits.
+    pub fn blocks(&self, id: &ObjectId) -> &[ServicePort] {
+        self.blocks.get(id).map_or(&[], |it| it)
     }
 
     /// The limits that stand in, on one frontend, for those of policies that cannot be read.
@@ -473,7 +482,7 @@ impl Firewall {
         let mut by_namespace = HashMap::default();
         let mut revised = Vec::with_capacity(services.len());
         for id in &services {
-            let mut limits = Vec::new();
+            let (mut limits, mut blocks) = (Vec::new(), Box::default());
             let rules = objects.service(id).and_then(|service| {
                 let candidates = by_namespace.entry(&id.namespace).or_insert_with(|| {
                     policies::of_namespace(
@@ -502,15 +511,27 @@ impl Firewall {
                     policies: selected,
                     kept: KeptTests::default(),
                 };
+                let apart = demands
+                    .port_ranges()
+                    .chain(self.kept_blocks(service, objects));
+                blocks = blocks::cut(&service.port_ranges, apart);
+                let ports = service.ports.iter().chain(&blocks);
                 let kept_on = |port: &_| self.kept_tests((id, service, port), objects, wins);
-                composer.compose(demands, &service.ports, kept_on, &self.lists)
+                composer.compose(demands, ports, kept_on, &self.lists)
             });
-            if self.by_service.get(id) != rules.as_ref() || self.limits(id) != limits {
-                revised.push((id, rules, limits));
+            if self.by_service.get(id) != rules.as_ref()
+                || self.limits(id) != limits
+                || *self.blocks(id) != *blocks
+            {
+                revised.push((id, rules, limits, blocks));
             }
         }
         self.composer = composer;
-        for (id, rules, limits) in revised {
+        for (id, rules, limits, blocks) in revised {
+            match blocks.is_empty() {
+                true => self.blocks.remove(id),
+                false => self.blocks.insert(id.clone(), blocks),
+            };
             match limits.is_empty() {
                 true => self.limits.remove(id),
                 false => self.limits.insert(id.clone(), limits.into()),
@@ -536,6 +557,20 @@ impl Firewall {
     fn kept_policies(&self, objects: &Objects) -> Option<&Kept> {
         let is_unreadable = objects[Kind::SourceRangePolicy].is_unreadable();
         self.kept.as_ref().filter(|_| is_unreadable)
+    }
+
+    /// The kernel's own blocks tell where the policies that cannot be read begin and end.
+    fn kept_blocks(&self, service: &Service, objects: &Objects) -> impl Iterator<Item = PortRange> {
+        let kept = self.kept_policies(objects).into_iter();
+        let frontends = kept.flat_map(|it| it.found.by_frontend.keys());
+        let is_its_own = |key: &&FrontendKey| {
+            key.span.is_block() && service.cluster_ips[key.family()] == Some(key.address)
+        };
+        frontends.filter(is_its_own).map(|key| PortRange {
+            first: key.port,
+            last: key.range().last,
+            protocol: Some(key.protocol),
+        })
     }
 
     fn kept_tests(

@@ -98,9 +98,7 @@ impl KeptRestrictions {
             .iter()
             .filter(is_of_kind)
             .take(ADDRESSES_LOOKED_AT);
-        let mut frontends = Vec::from_iter(
-            addresses.map(|&it| FrontendKey::new((it, port.port).into(), port.protocol)),
-        );
+        let mut frontends = Vec::from_iter(addresses.map(|&it| port.at(it)));
         if let (FrontendKind::NodePort, Some(number)) = (kind, port.node_port) {
             frontends.push(FrontendKey::node_port(family, port.protocol, number));
         }

@@ -5,6 +5,7 @@
 //! speaks of whole ranges, is compiled from the same guard's [`Clause`]s. A [`Limiter`]
 //! then says how much a client that is admitted may use.
 
+mod blocks;
 mod catalogue;
 mod clause;
 mod cluster_sources;

@@ -64,9 +64,9 @@ impl SourceRules {
     }
 
     /// One port for each class of those that are restricted alike.
-    pub fn distinct_ports(&self, ports: &[ServicePort]) -> Vec<PortKey> {
+    pub fn distinct_ports<'p>(&self, ports: impl Iterator<Item = &'p ServicePort>) -> Vec<PortKey> {
         let mut seen = BTreeSet::new();
-        let keys = ports.iter().map(ServicePort::key);
+        let keys = ports.map(ServicePort::key);
         keys.filter(|key| seen.insert(self.class_of_port.get(key)))
             .collect()
     }

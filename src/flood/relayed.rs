@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{SampledFlow, Survey};
-use crate::model::{FrontendKey, FrontendKind, ObjectId, Placement, Service, TrafficPolicy};
+use crate::model::{FrontendKey, FrontendKind, ObjectId, Placement, Service, Span, TrafficPolicy};
 use crate::plan::Cluster;
 
 /// Finding a backend's Service takes a look at every public one, so it waits until the table holds
@@ -64,6 +64,7 @@ fn backends_here(id: &ObjectId, cluster: &Cluster) -> impl Iterator<Item = Front
                 address: endpoint.address,
                 protocol: port.protocol,
                 port: port.port,
+                span: Span::Declared,
             })
         })
     })

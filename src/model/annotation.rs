@@ -13,6 +13,10 @@ pub const RATE_LIMIT: &str = "kube-sluice/source-rate-limit";
 pub const CONNECTION_LIMIT: &str = "kube-sluice/source-connection-limit";
 pub const SYN_COOKIES: &str = "kube-sluice/syn-cookies";
 pub const LOAD_BALANCING: &str = "kube-sluice/load-balancing";
+pub const FAILOVER: &str = "kube-sluice/failover";
+pub const SLOW_START: &str = "kube-sluice/slow-start";
+pub const DRAIN_TIMEOUT: &str = "kube-sluice/drain-timeout";
+pub const PORT_RANGES: &str = "kube-sluice/port-ranges";
 pub const SPLIT: &str = "kube-sluice/split";
 pub const WEIGHT: &str = "kube-sluice/weight";
 pub const REFRESHED_AT: &str = "kube-sluice/refreshed-at";
@@ -32,13 +36,17 @@ const DISTINCTIVE: [&str; 6] = [
     CILIUM_POLICY,
 ];
 /// Other programs use these same words under prefixes of their own.
-const COMMON: [&str; 8] = [
+const COMMON: [&str; 12] = [
     ALLOW_LISTS,
     DENY_LISTS,
     RATE_LIMIT,
     CONNECTION_LIMIT,
     SYN_COOKIES,
     LOAD_BALANCING,
+    FAILOVER,
+    SLOW_START,
+    DRAIN_TIMEOUT,
+    PORT_RANGES,
     SPLIT,
     WEIGHT,
 ];
@@ -92,7 +100,19 @@ pub fn correction(key: &str) -> Option<Correction> {
             "move it to spec.loadBalancerSourceRanges".into()
         }
     };
-    let may_restrict = !matches!(meant, Some(LOAD_BALANCING | SPLIT | WEIGHT | SYN_COOKIES));
+    let may_restrict = !matches!(
+        meant,
+        Some(
+            LOAD_BALANCING
+                | SPLIT
+                | WEIGHT
+                | SYN_COOKIES
+                | FAILOVER
+                | SLOW_START
+                | DRAIN_TIMEOUT
+                | PORT_RANGES
+        )
+    );
     Some(Correction { fix, may_restrict })
 }
 
@@ -101,7 +121,8 @@ pub fn misplacement(key: &str, kind: Kind) -> Option<String> {
     match (key, kind) {
         (WEIGHT, Kind::Service) => Some(format!("put it on an EndpointSlice, or use {SPLIT}")),
         (
-            LOAD_BALANCING | SPLIT | RATE_LIMIT | CONNECTION_LIMIT | SYN_COOKIES,
+            LOAD_BALANCING | SPLIT | RATE_LIMIT | CONNECTION_LIMIT | SYN_COOKIES | FAILOVER
+            | SLOW_START | DRAIN_TIMEOUT | PORT_RANGES,
             Kind::EndpointSlice,
         ) => Some("put it on the Service".into()),
         (REFRESHED_AT | MAX_AGE, _) => Some("put it on a SourceRangeList".into()),

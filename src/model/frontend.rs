@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Family, Protocol, Ranges};
+use super::{Family, Protocol, Ranges, ServedRange, Span};
 
 /// An address, protocol and port. A NodePort has its family's unspecified address, which the
 /// model lets no Service hold.
@@ -13,7 +13,10 @@ use super::{Family, Protocol, Ranges};
 pub struct FrontendKey {
     pub address: IpAddr,
     pub protocol: Protocol,
+    /// Of a block, the first.
     pub port: u16,
+    #[serde(skip)]
+    pub span: Span,
 }
 
 impl FrontendKey {
@@ -22,24 +25,21 @@ impl FrontendKey {
             address: dialled.ip(),
             protocol,
             port: dialled.port(),
+            span: Span::Declared,
         }
     }
 
     pub fn node_port(family: Family, protocol: Protocol, port: u16) -> Self {
-        let address = match family {
+        let address: IpAddr = match family {
             Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
             Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
         };
-        Self {
-            address,
-            protocol,
-            port,
-        }
+        Self::new((address, port).into(), protocol)
     }
 
     /// What a packet to this address and port has dialled: the frontend of that very address, or
-    /// else a NodePort, if the address is one that answers on NodePorts. The rules and the BPF
-    /// program look in the same order.
+    /// else a NodePort, if the address is one that answers on NodePorts, or else a block of a range.
+    /// The rules and the BPF program look in the same order.
     pub fn resolve<T>(
         self,
         node_port_addresses: &Ranges,
@@ -48,10 +48,23 @@ impl FrontendKey {
         if let Some(addressed) = served(self) {
             return Some(addressed);
         }
-        if !node_port_addresses.contains(self.address) {
-            return None;
+        match node_port_addresses.contains(self.address) {
+            true => served(self.as_node_port()),
+            false => self.blocks().into_iter().find_map(served),
         }
-        served(self.as_node_port())
+    }
+
+    /// The blocks that would hold this port, the smallest first.
+    pub fn blocks(self) -> [Self; Span::BLOCKS.len()] {
+        Span::BLOCKS.map(|span| Self {
+            port: self.port & span.mask(),
+            span,
+            ..self
+        })
+    }
+
+    pub fn range(&self) -> ServedRange {
+        ServedRange::of_block(self.protocol, self.port, self.span)
     }
 
     /// The NodePort of the same family, protocol and port.
@@ -70,12 +83,11 @@ impl FrontendKey {
 
 impl fmt::Display for FrontendKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}/{}",
-            SocketAddr::new(self.address, self.port),
-            self.protocol
-        )
+        write!(f, "{}", SocketAddr::new(self.address, self.port))?;
+        if self.span.ports() > 1 {
+            write!(f, "-{}", self.range().last)?;
+        }
+        write!(f, "/{}", self.protocol)
     }
 }
 

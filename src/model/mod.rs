@@ -17,6 +17,7 @@ mod lapse;
 mod net;
 mod node;
 mod object;
+mod port_block;
 mod port_set;
 mod problem;
 mod restriction;
@@ -43,6 +44,7 @@ pub use lapse::Lapse;
 pub use net::{Backend, Family, PerFamily, Protocol};
 pub use node::{Node, PeerNode};
 pub use object::{Kind, Object, ObjectId, Parsed};
+pub use port_block::{ServedRange, Span};
 pub use port_set::{PortKey, PortRange, PortSet};
 pub use problem::{Problem, Reason, Severity, quote};
 pub use restriction::{

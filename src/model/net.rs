@@ -113,6 +113,34 @@ pub struct Backend {
     pub port: u16,
 }
 
+impl Backend {
+    /// In the backend of a port range, it stands for whichever port was dialled.
+    pub const SAME_PORT: u16 = 0;
+
+    pub fn keeps_port(self) -> bool {
+        self.port == Self::SAME_PORT
+    }
+
+    /// Where a connection to this port of a frontend is sent.
+    pub fn reached_by(self, dialled_port: u16) -> SocketAddr {
+        let port = if self.keeps_port() {
+            dialled_port
+        } else {
+            self.port
+        };
+        SocketAddr::new(self.address, port)
+    }
+}
+
+impl From<SocketAddr> for Backend {
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            address: address.ip(),
+            port: address.port(),
+        }
+    }
+}
+
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         SocketAddr::new(self.address, self.port).fmt(f)

@@ -80,6 +80,13 @@ pub struct ObjectId {
 }
 
 impl ObjectId {
+    /// The kernel holds it across restarts, so no release may change it.
+    pub fn stable_hash(&self) -> u64 {
+        let mut hash = fnv::FnvHasher::default();
+        std::hash::Hasher::write(&mut hash, self.to_string().as_bytes());
+        std::hash::Hasher::finish(&hash)
+    }
+
     pub fn new(namespace: &str, name: &str) -> Self {
         Self {
             namespace: namespace.into(),

@@ -40,6 +40,10 @@ impl PortSet {
             })
     }
 
+    pub fn ranges(&self) -> &[PortRange] {
+        &self.0
+    }
+
     /// Such as `22/TCP` or `8000-9000`. There are none for every port.
     pub fn names(&self) -> Vec<String> {
         self.0.iter().map(ToString::to_string).collect()

@@ -72,6 +72,8 @@ pub enum Reason {
     SynFlood,
     /// A Service holds so much of conntrack that its new clients are turned away.
     ConntrackCrowded,
+    /// A port range is left out at some address.
+    PortRangeNotServed,
     // Only `check` looks for the rest.
     OverriddenByPolicy,
     /// All clients of a load balancer that proxies share the limits of its own addresses.
@@ -109,6 +111,7 @@ impl Reason {
             | Self::FloodDefenceMissing
             | Self::SynFlood
             | Self::ConntrackCrowded
+            | Self::PortRangeNotServed
             | Self::OverriddenByPolicy
             | Self::LimitBehindProxy
             | Self::RedundantSourceRange

@@ -1,14 +1,15 @@
 //! A Service that is ours to serve.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use compact_str::CompactString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Family, FrontendKind, Labels, Lapse, OwnLimits, PerFamily, PortKey, Protocol, Restriction,
-    SynCookies,
+    Family, FrontendKey, FrontendKind, Labels, Lapse, OwnLimits, PerFamily, PortKey, Protocol,
+    Restriction, ServedRange, Span, SynCookies,
 };
 
 /// Its namespace and name are DNS labels, so they are safe in the name of a chain.
@@ -41,9 +42,25 @@ pub struct Service {
     pub pick: Option<Pick>,
     /// The Services whose endpoints it uses in place of its own, if any.
     pub split: Box<[Share]>,
+    /// `None` turns it on unless the Service is hashed or sticky.
+    pub failover: Option<bool>,
+    /// In milliseconds, as is the next.
+    pub slow_start: Option<u32>,
+    pub drain_timeout: Option<u32>,
+    /// Sorted, and none touches another.
+    pub port_ranges: Box<[ServedRange]>,
 }
 
 impl Service {
+    pub fn slow_start(&self) -> Option<Duration> {
+        self.slow_start.map(|it| Duration::from_millis(it.into()))
+    }
+
+    pub fn drain_timeout(&self) -> Option<Duration> {
+        self.drain_timeout
+            .map(|it| Duration::from_millis(it.into()))
+    }
+
     /// The least wins a frontend or a budget. A Service that has no age comes last.
     pub fn seniority(&self) -> Timestamp {
         self.created.unwrap_or(Timestamp::MAX)
@@ -83,9 +100,42 @@ pub struct ServicePort {
     pub protocol: Protocol,
     pub port: u16,
     pub node_port: Option<u16>,
+    /// A block of a range has no name and no NodePort, and `port` is its first.
+    pub span: Span,
 }
 
 impl ServicePort {
+    /// One port of a range.
+    pub fn in_range(protocol: Protocol, port: u16) -> Self {
+        Self {
+            name: CompactString::default(),
+            protocol,
+            port,
+            node_port: None,
+            span: Span::Of1,
+        }
+    }
+
+    pub fn blocks_of(range: ServedRange) -> impl Iterator<Item = Self> {
+        range.blocks().map(move |(port, span)| Self {
+            span,
+            ..Self::in_range(range.protocol, port)
+        })
+    }
+
+    pub fn at(&self, address: IpAddr) -> FrontendKey {
+        FrontendKey {
+            address,
+            protocol: self.protocol,
+            port: self.port,
+            span: self.span,
+        }
+    }
+
+    pub fn range(&self) -> ServedRange {
+        ServedRange::of_block(self.protocol, self.port, self.span)
+    }
+
     pub fn key(&self) -> PortKey {
         (self.protocol, self.port)
     }
@@ -111,4 +161,23 @@ pub enum Pick {
     /// Both addresses, both ports and the protocol.
     #[serde(rename = "maglev")]
     FlowHash,
+    RoundRobin,
+    LeastConnections,
+}
+
+impl Pick {
+    pub fn is_hash(self) -> bool {
+        matches!(self, Self::SourceHash | Self::FlowHash)
+    }
+
+    /// As the annotation spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Random => "random",
+            Self::SourceHash => "source-hash",
+            Self::FlowHash => "maglev",
+            Self::RoundRobin => "round-robin",
+            Self::LeastConnections => "least-connections",
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Lists and deletes conntrack entries. Attribute numbers are those of
+//! Lists, finds, makes and deletes conntrack entries. Attribute numbers are those of
 //! `linux/netfilter/nfnetlink_conntrack.h`.
 
 use std::io;
@@ -10,6 +10,7 @@ use crate::flood::{Fill, Handshake};
 use crate::model::{Family, Protocol};
 use crate::wire::Message;
 
+const NEW: u16 = 0;
 const GET: u16 = 1;
 const DELETE: u16 = 2;
 const GET_STATISTICS: u16 = 5;
@@ -48,7 +49,11 @@ pub struct Flow {
     pub dialled: SocketAddr,
     /// Where its packets go, after any DNAT.
     pub server: SocketAddr,
+    /// The client as the server sees it, after any SNAT.
+    pub seen_as: SocketAddr,
     pub answered: bool,
+    /// The client has replied to the answer, which a forged one cannot.
+    pub assured: bool,
     /// The connection has ended, and the entry only waits for stray packets.
     pub closed: bool,
     pub handshake: Handshake,
@@ -72,7 +77,7 @@ impl Flow {
         let original = entry.nested(ORIGINAL)?;
         let (protocol, client, dialled) = parse_tuple(original)?;
         let reply = entry.nested(REPLY)?;
-        let (_, server, _) = parse_tuple(reply)?;
+        let (_, server, seen_as) = parse_tuple(reply)?;
         let zone = entry.bytes(ZONE).or(original.bytes(TUPLE_ZONE));
         let answered = entry.u32(STATUS)? & SEEN_REPLY != 0;
         let protocol_info = entry.nested(PROTOCOL_INFO);
@@ -82,7 +87,9 @@ impl Flow {
             client,
             dialled,
             server,
+            seen_as,
             answered,
+            assured: entry.u32(STATUS)? & ASSURED != 0,
             closed: protocol_info.is_some_and(is_closed),
             handshake: tcp.map_or(Handshake::Done, |tcp| handshake(tcp, answered)),
             window_scale: tcp.and_then(window_scale),
@@ -94,26 +101,36 @@ impl Flow {
     }
 
     fn write_identity(&self, entry: &mut Writer) {
-        entry.nest(ORIGINAL, |tuple| {
-            tuple.nest(TUPLE_ADDRESSES, |it| {
-                for (end, offset) in [(self.client, 0), (self.dialled, 1)] {
-                    match end.ip() {
-                        IpAddr::V4(ip) => it.bytes(1 + offset, &ip.octets()),
-                        IpAddr::V6(ip) => it.bytes(3 + offset, &ip.octets()),
-                    };
-                }
-            });
-            tuple.nest(TUPLE_TRANSPORT, |it| {
-                it.bytes(PROTOCOL, &[self.protocol.number()])
-                    .bytes(SOURCE_PORT, &self.client.port().to_be_bytes())
-                    .bytes(DESTINATION_PORT, &self.dialled.port().to_be_bytes());
-            });
-        });
+        write_tuple(entry, ORIGINAL, self.protocol, self.client, self.dialled);
         entry.u32(ID, self.id);
         if let Some(zone) = self.zone {
             entry.bytes(ZONE, &zone);
         }
     }
+}
+
+fn write_tuple(
+    entry: &mut Writer,
+    kind: u16,
+    protocol: Protocol,
+    from: SocketAddr,
+    to: SocketAddr,
+) {
+    entry.nest(kind, |tuple| {
+        tuple.nest(TUPLE_ADDRESSES, |it| {
+            for (end, offset) in [(from, 0), (to, 1)] {
+                match end.ip() {
+                    IpAddr::V4(ip) => it.bytes(1 + offset, &ip.octets()),
+                    IpAddr::V6(ip) => it.bytes(3 + offset, &ip.octets()),
+                };
+            }
+        });
+        tuple.nest(TUPLE_TRANSPORT, |it| {
+            it.bytes(PROTOCOL, &[protocol.number()])
+                .bytes(SOURCE_PORT, &from.port().to_be_bytes())
+                .bytes(DESTINATION_PORT, &to.port().to_be_bytes());
+        });
+    });
 }
 
 /// The states are those of `nf_conntrack_tcp.h` and `nf_conntrack_sctp.h`.
@@ -257,6 +274,47 @@ impl Conntrack {
         let dump = header(GET, libc::NLM_F_DUMP, family);
         let parse = |entry: Message| each(Flow::parse(entry.attributes));
         self.socket.request_while(dump, narrow, parse)
+    }
+
+    /// The TCP entry of the default zone whose packets, in either direction, go this way.
+    pub fn find(&mut self, from: SocketAddr, to: SocketAddr) -> io::Result<Option<Flow>> {
+        let get = header(GET, libc::NLM_F_ACK, Some(Family::of(from.ip())));
+        let tuple = |entry: &mut Writer| write_tuple(entry, ORIGINAL, Protocol::Tcp, from, to);
+        let mut found = None;
+        match (self.socket).request(get, tuple, |entry| found = Flow::parse(entry.attributes)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(found),
+        }
+    }
+
+    /// Makes the entry of a TCP connection that is yet to be opened, and whose source is to be
+    /// translated to `seen_as`. No NAT rule is then asked about it.
+    pub fn prepare(
+        &mut self,
+        from: SocketAddr,
+        to: SocketAddr,
+        seen_as: SocketAddr,
+    ) -> io::Result<()> {
+        const SOURCE_NAT: u16 = 6;
+        const TIMEOUT: u16 = 7;
+        const NAT_PORTS: u16 = 3;
+        const SECONDS: u32 = 5;
+        let flags = libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_EXCL;
+        let entry = |entry: &mut Writer| {
+            write_tuple(entry, ORIGINAL, Protocol::Tcp, from, to);
+            write_tuple(entry, REPLY, Protocol::Tcp, to, from);
+            entry.u32(TIMEOUT, SECONDS).nest(SOURCE_NAT, |nat| {
+                // Each range is given by its lowest value alone.
+                match seen_as.ip() {
+                    IpAddr::V4(ip) => nat.bytes(1, &ip.octets()),
+                    IpAddr::V6(ip) => nat.bytes(4, &ip.octets()),
+                };
+                nat.nest(NAT_PORTS, |it| {
+                    _ = it.bytes(1, &seen_as.port().to_be_bytes())
+                });
+            });
+        };
+        (self.socket).request(header(NEW, flags, Some(Family::of(to.ip()))), entry, |_| {})
     }
 
     /// False when the entry had gone already. A request without a tuple would empty the whole

@@ -50,6 +50,19 @@ pub struct ServiceState {
     pub not_enforced: Vec<Lapse>,
     pub has_affinity: bool,
     pub flood: Option<Box<Flood>>,
+    /// `None` until some backend has been ejected, warming or draining.
+    pub steering: Option<Box<SteeringCounts>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SteeringCounts {
+    /// Backends, at this moment.
+    pub ejected: u64,
+    pub warming: u64,
+    pub draining: u64,
+    /// Since the start, by [`Ailment`](crate::plan::Ailment).
+    pub ejections: [u64; 2],
+    pub drained_connections: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -329,6 +329,12 @@ impl Observer {
         self.publish_open_audits();
     }
 
+    pub fn connections_drained(&self, service: &ObjectId, connections: u64) {
+        if let Some(state) = lock(&self.services).get_mut(service) {
+            state.steering.get_or_insert_default().drained_connections += connections;
+        }
+    }
+
     pub fn conntrack_pass(&self, family: Family, duration: Duration, deleted: u64) {
         let metrics = &self.metrics.kube_proxy;
         metrics.conntrack_pass(family, duration, deleted);

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::events::EventSink;
 use super::{HealthCheck, Observer, RangeState, ServiceState, SyncReport, Totals, lock};
 use crate::model::{EndpointSlice, Family, Kind, Object, ObjectId, PerFamily, Problem, Reason};
-use crate::plan::{Cluster, Plan};
+use crate::plan::{Cluster, Ejection, Plan, Steering};
 
 /// How many of an object's new problems get a line each. One list can have thousands.
 const MOST_LINES: usize = 20;
@@ -29,9 +29,9 @@ struct Share {
 
 impl Share {
     fn new(plan: &Plan, has_health_check: bool) -> Self {
-        let backends = plan.frontends.iter().map(|it| it.backends.len() as u32);
+        let backends = plan.joined_frontends().map(|it| it.0.backends.len() as u32);
         Self {
-            frontends: plan.frontends.len() as u32,
+            frontends: plan.joined_frontends().count() as u32,
             backends: backends.fold(0, u32::saturating_add),
             guarded: plan.frontends.iter().any(|it| it.guard.is_some()),
             no_local_internal: plan.no_local_internal,
@@ -156,7 +156,7 @@ impl Reporter {
             lock(&self.observer.services).remove(service);
             return;
         }
-        let state = ServiceState {
+        let mut state = ServiceState {
             ranges: cluster.firewall().restricted(service).map(|it| RangeState {
                 invalid_entries: it.invalid_entries,
                 closed: it.closed,
@@ -164,8 +164,43 @@ impl Reporter {
             has_affinity: plan.frontends.iter().any(|it| it.affinity.is_some()),
             flood: plan.flood.clone(),
             not_enforced: plan.not_enforced.clone(),
+            steering: None,
         };
-        lock(&self.observer.services).insert(service.clone(), state);
+        let mut services = lock(&self.observer.services);
+        state.steering = services.get_mut(service).and_then(|it| it.steering.take());
+        services.insert(service.clone(), state);
+    }
+
+    /// Follows [`Self::service`].
+    pub fn steering(&self, service: &ObjectId, old: &Plan, new: &Plan) {
+        if old.steering == new.steering {
+            return;
+        }
+        let none = Steering::default();
+        let [old, new] = [old, new].map(|it| it.steering.as_deref().unwrap_or(&none));
+        let is_in = |it: &Ejection, other: &Steering| {
+            (other.ejected.iter()).any(|same| (same.backend, same.since) == (it.backend, it.since))
+        };
+        let fresh = Vec::from_iter(new.ejected.iter().filter(|it| !is_in(it, old)));
+        for Ejection { backend, cause, .. } in &fresh {
+            tracing::warn!(%service, %backend, cause = cause.name(), "ejected a backend");
+        }
+        for Ejection { backend, .. } in old.ejected.iter().filter(|it| !is_in(it, new)) {
+            tracing::info!(%service, %backend, "a backend is no longer ejected");
+        }
+        if let Some(state) = lock(&self.observer.services).get_mut(service) {
+            let counts = state.steering.get_or_insert_default();
+            counts.ejected = new.ejected.len() as u64;
+            counts.warming = new.warming.len() as u64;
+            counts.draining = new.draining.len() as u64;
+            fresh
+                .iter()
+                .for_each(|it| counts.ejections[it.cause as usize] += 1);
+        }
+        for ejection in fresh {
+            let ejections = &self.observer.metrics.sluice.ejections;
+            ejections.with_label_values(&[ejection.cause.name()]).inc();
+        }
     }
 
     /// Logs the problems that are new, and replaces the object's Events if any came or went.

@@ -10,9 +10,10 @@ use sha2::{Digest, Sha256};
 use super::LazyList;
 use crate::firewall::{AppliedLimit, AppliedRule, Guard, Role};
 use crate::model::{
-    Action, AddressSet, Backend, Family, FrontendKind, ObjectId, Problem, Protocol,
+    Action, AddressSet, Backend, Family, FrontendKind, ObjectId, Pick, Problem, Protocol,
+    ServedRange,
 };
-use crate::plan::{Cluster, Flood, Frontend, Plan};
+use crate::plan::{Cluster, Flood, Frontend, Plan, Steering};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -44,6 +45,13 @@ pub struct ServiceStatus {
     pub syn_cookies: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flood: Option<Box<Flood>>,
+    #[serde(default)]
+    pub balancing: Pick,
+    /// A backend that stops answering is left.
+    #[serde(default)]
+    pub failover: bool,
+    #[serde(flatten)]
+    pub steering: Steering,
     /// Its own, and those of its slices.
     pub problems: Vec<Problem>,
 }
@@ -57,6 +65,9 @@ pub struct FrontendStatus {
     pub family: Family,
     pub protocol: Protocol,
     pub port: u16,
+    /// Set for a port range, whose backends have the port 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_port: Option<u16>,
     pub backends: LazyList<SocketAddr>,
     /// Where outside clients go under `externalTrafficPolicy: Local`.
     pub local_backends: Option<LazyList<SocketAddr>>,
@@ -95,9 +106,12 @@ impl ServiceStatus {
             limits: AppliedLimit::of_all(plan.frontends.iter().flat_map(|it| &it.limiter)),
             syn_cookies: plan.frontends.iter().any(Frontend::gives_cookies),
             flood: plan.flood.clone(),
+            balancing: plan.pick,
+            failover: plan.fails_over,
+            steering: plan.steering.as_deref().cloned().unwrap_or_default(),
             problems: Vec::from_iter(plan.problems.iter().cloned().chain(slice_problems)),
             frontends: LazyList::new(plan, |plan| {
-                Box::new(plan.frontends.iter().map(FrontendStatus::new))
+                Box::new(plan.joined_frontends().map(FrontendStatus::new))
             }),
         }
     }
@@ -105,7 +119,8 @@ impl ServiceStatus {
     /// Of who may use which frontend. It leaves out all that may rightly differ between nodes, such
     /// as backends, and the addresses that are admitted because the node is.
     pub(super) fn restriction_digest(&self) -> String {
-        let frontends = self.frontends.iter();
+        // The node that holds an address serves no range on it.
+        let frontends = self.frontends.iter().filter(|it| it.end_port.is_none());
         let frontends =
             frontends.map(|it| (it.address, it.family, it.protocol, it.port, it.guarded));
         let admits_nobody = [&self.admitted_ranges, &self.audited_ranges]
@@ -138,7 +153,7 @@ impl ServiceStatus {
 }
 
 impl FrontendStatus {
-    fn new(frontend: &Frontend) -> Self {
+    fn new((frontend, ports): (&Frontend, ServedRange)) -> Self {
         let key = frontend.key;
         Self {
             kind: frontend.kind,
@@ -146,6 +161,7 @@ impl FrontendStatus {
             family: key.family(),
             protocol: key.protocol,
             port: key.port,
+            end_port: key.span.is_block().then_some(ports.last),
             backends: addresses(&frontend.backends),
             local_backends: frontend.local_backends.as_ref().map(addresses),
             guarded: frontend.guard.is_some(),

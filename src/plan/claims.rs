@@ -363,17 +363,7 @@ pub fn port_frontends(
     port: &ServicePort,
     family: Family,
 ) -> impl Iterator<Item = (FrontendKey, FrontendKind)> {
-    let (protocol, number) = (port.protocol, port.port);
-    let key = move |&(address, kind)| {
-        (
-            FrontendKey {
-                address,
-                protocol,
-                port: number,
-            },
-            kind,
-        )
-    };
+    let key = move |&(address, kind)| (port.at(address), kind);
     let node_port = node_port(port, family).filter(|_| !addresses.is_empty());
     addresses.iter().map(key).chain(node_port)
 }

@@ -1,8 +1,10 @@
 //! All that this node knows of the cluster, and which Services each change touches.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use jiff::Timestamp;
 
@@ -11,14 +13,15 @@ use super::kernel_room::{KernelRoom, PolicyShapes};
 use super::limits::{self, Budgets, Demands};
 use super::node::primary_addresses;
 use super::peers::Peers;
+use super::range_claims::RangeClaims;
 use super::selection::{self, Candidate, Supply};
 use super::slices::SliceIndex;
-use super::{Defence, NodeRules, Settings};
+use super::{Defence, NodeRules, RareRules, Settings, Steering};
 use crate::firewall::{Firewall, Guard, KeptRestrictions, Lists, SourceRules, restrict};
 use crate::model::{
-    Change, EndpointSlice, Family, FrontendKey, FrontendKind, Kind, ListName, Node, Object,
-    ObjectId, Objects, Parsed, PortKey, Problem, Ranges, Reason, Replaced, Service, ServicePort,
-    Store, Stored,
+    Backend, Change, EndpointSlice, Family, FrontendKey, FrontendKind, Kind, ListName, Node,
+    Object, ObjectId, Objects, Parsed, PortKey, Problem, Ranges, Reason, Replaced, Service,
+    ServicePort, Store, Stored,
 };
 
 /// What some changes came to.
@@ -48,7 +51,13 @@ pub struct Cluster {
     needs_revision: bool,
     pub(super) kernel_room: KernelRoom,
     pub(super) claims: Claims,
+    pub(super) range_claims: RangeClaims,
+    /// What the kernel routes to this host itself, as far as that is known.
+    local: Ranges,
+    /// The Services that have affinity, and ask for failover too.
+    sticky_failovers: HashSet<Arc<ObjectId>>,
     pub(super) budgets: Budgets,
+    pub(super) steerings: HashMap<Arc<ObjectId>, Steering>,
     pub(super) defences: HashMap<Arc<ObjectId>, Defence>,
 }
 
@@ -67,7 +76,11 @@ impl Cluster {
             needs_revision: true,
             kernel_room: KernelRoom::new(),
             claims: Claims::default(),
+            range_claims: RangeClaims::default(),
+            local: Ranges::nobody(),
+            sticky_failovers: HashSet::default(),
             budgets: Budgets::new(),
+            steerings: HashMap::default(),
             defences: HashMap::default(),
         };
         cluster.note_node_network();
@@ -120,7 +133,8 @@ impl Cluster {
             return;
         }
         self.peers.merge();
-        let wins = |id: &ObjectId, key: &FrontendKey| self.claims.winner(key) == Some(id);
+        let claims = (&self.claims, &self.range_claims);
+        let wins = |id: &ObjectId, key: &FrontendKey| winner(claims, key) == Some(id);
         let revision = self.firewall.revise(&self.objects, &wins);
         let mut affected = revision.services;
         let mut asking = std::mem::take(&mut self.edited);
@@ -156,6 +170,16 @@ impl Cluster {
             false => self.defences.insert(service.clone(), defence.clone()),
         };
         old.unwrap_or_default() != defence
+    }
+
+    /// True if it differs, and the Service must be planned again.
+    pub fn set_steering(&mut self, service: &Arc<ObjectId>, steering: Steering) -> bool {
+        if steering == Steering::default() {
+            return self.steerings.remove(service).is_some();
+        }
+        let differs = self.steerings.get(service) != Some(&steering);
+        self.steerings.insert(service.clone(), steering);
+        differs
     }
 
     pub fn needs_revision(&self) -> bool {
@@ -229,6 +253,7 @@ impl Cluster {
             }
         }
         let mut rules = NodeRules::new(&self.settings, &self.node, service_cidrs);
+        rules.rare = self.rare_rules();
         // Ranges given by a flag stand in for the other Nodes.
         if self.settings.node_cidrs.is_empty() {
             rules.node_sources = rules.node_sources.union(self.peers.addresses.ranges());
@@ -307,6 +332,18 @@ impl Cluster {
         supplies
     }
 
+    /// Of all its ports and families, whatever their weight.
+    pub fn ready_addresses(&self, id: &ObjectId) -> BTreeSet<IpAddr> {
+        let endpoints = self
+            .supplies(id)
+            .into_iter()
+            .flat_map(|it| &it.slice.endpoints);
+        endpoints
+            .filter(|it| it.ready)
+            .map(|it| it.address)
+            .collect()
+    }
+
     /// Every endpoint of one port in one family, chosen or not.
     pub fn candidates(
         &self,
@@ -314,6 +351,10 @@ impl Cluster {
         port: &ServicePort,
         family: Family,
     ) -> Vec<Candidate<'_>> {
+        if port.span.is_block() {
+            let leads = self.supplies(id).into_iter();
+            return selection::candidates(leads.map(|it| (it, Backend::SAME_PORT)), family);
+        }
         let leads = self.supplies(id).into_iter().flat_map(|supply| {
             let ports = supply.slice.ports.iter();
             let ports = ports.filter(|it| it.name == port.name && it.protocol == port.protocol);
@@ -323,7 +364,29 @@ impl Cluster {
     }
 
     pub fn winner(&self, key: &FrontendKey) -> Option<&ObjectId> {
-        self.claims.winner(key)
+        winner((&self.claims, &self.range_claims), key)
+    }
+
+    /// A range there would take ports from the node's own programs.
+    pub(super) fn is_a_nodes(&self, address: IpAddr) -> bool {
+        self.local.contains(address)
+            || self.node.addresses.contains(&address)
+            || self.peers.addresses.ranges().contains(address)
+    }
+
+    /// Returns the Services whose plans may differ.
+    pub fn set_local_addresses(&mut self, local: Ranges) -> Vec<Arc<ObjectId>> {
+        match std::mem::replace(&mut self.local, local) == self.local {
+            true => Vec::new(),
+            false => self.range_claims.services().iter().cloned().collect(),
+        }
+    }
+
+    pub fn rare_rules(&self) -> RareRules {
+        RareRules {
+            port_ranges: !self.range_claims.services().is_empty(),
+            sticky_failover: !self.sticky_failovers.is_empty(),
+        }
     }
 
     fn note_reading(&mut self, kind: Kind, succeeded: bool) {
@@ -365,8 +428,11 @@ impl Cluster {
             Kind::Namespace => self.firewall.note_namespace(&id.name),
             Kind::PeerNode => {
                 let new = self.objects[kind].object(&id).and_then(Object::as_peer);
-                self.peers
-                    .replace(old.as_ref().and_then(Object::as_peer), new);
+                let old = old.as_ref().and_then(Object::as_peer);
+                if old.map(|it| &it.addresses) != new.map(|it| &it.addresses) {
+                    (touched.services).extend(self.range_claims.services().iter().cloned());
+                }
+                self.peers.replace(old, new);
             }
             Kind::ServiceCidr => {}
         }
@@ -376,7 +442,12 @@ impl Cluster {
 
     fn follow_service(&mut self, id: &Arc<ObjectId>, old: Option<&Service>, touched: &mut Touched) {
         let new = self.objects.service(id);
-        let rivals = self.claims.replace(id, old, new);
+        let mut rivals = self.claims.replace(id, old, new);
+        self.range_claims.replace(id, old, new, &mut rivals);
+        match new.is_some_and(|it| it.affinity.is_some() && self.settings.fails_over(it)) {
+            true => self.sticky_failovers.insert(id.clone()),
+            false => self.sticky_failovers.remove(id),
+        };
         self.slice_index.replace_split(id, old, new);
         self.restrict(id);
         self.resize(id.clone(), touched);
@@ -429,6 +500,9 @@ impl Cluster {
             restricted.iter().for_each(|id| self.restrict(id));
             touched.services.extend(restricted);
         }
+        if old.addresses != self.node.addresses {
+            (touched.services).extend(self.range_claims.services().iter().cloned());
+        }
         if old.zone != self.node.zone {
             touched.services.extend(self.service_ids().cloned());
         }
@@ -440,6 +514,16 @@ impl Cluster {
         let own = Family::ALL.into_iter().filter_map(|family| primary[family]);
         let given = self.settings.node_cidrs.iter().copied();
         (self.firewall).note_node_network(Ranges::new(own.map(IpNet::from).chain(given)));
+    }
+}
+
+fn winner<'a>(
+    (of_ports, of_ranges): (&'a Claims, &'a RangeClaims),
+    key: &FrontendKey,
+) -> Option<&'a ObjectId> {
+    match key.span.is_block() {
+        true => of_ranges.winner(key),
+        false => of_ports.winner(key),
     }
 }
 

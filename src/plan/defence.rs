@@ -102,7 +102,7 @@ impl Defence {
 /// Where outsiders get no backend, a cookie would tell them that they had connected.
 fn takes_cookies(frontend: &Frontend) -> bool {
     let backends = (frontend.local_backends.as_ref()).unwrap_or(&frontend.backends);
-    frontend.key.protocol == Protocol::Tcp && !backends.is_empty()
+    frontend.key.protocol == Protocol::Tcp && !frontend.key.span.is_block() && !backends.is_empty()
 }
 
 /// The defences that a flood has set off.

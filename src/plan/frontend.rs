@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fnv::FnvHasher;
 
-use super::SlotTable;
+use super::{Pool, SlotTable};
 use crate::firewall::{Guard, Limiter};
 use crate::model::{Backend, FrontendKey, FrontendKind, ObjectId, ServicePort};
 
@@ -31,6 +31,11 @@ pub struct Frontend {
     pub table: Option<Arc<SlotTable>>,
     /// Consulted before the even draw over `local_backends`.
     pub local_table: Option<Arc<SlotTable>>,
+    /// Set while `backends` lacks some that are ejected. The kernel goes back to it by itself unless
+    /// the daemon keeps renewing the ejection.
+    pub whole: Option<Arc<Pool>>,
+    /// The same for `local_backends`.
+    pub local_whole: Option<Arc<Pool>>,
     /// For UDP, the endpoints whose flows may go on, whatever the policy and hints.
     pub serving: Option<Arc<[Backend]>>,
 }
@@ -51,8 +56,24 @@ impl Frontend {
             cookies: None,
             table: None,
             local_table: None,
+            whole: None,
+            local_whole: None,
             serving: None,
         }
+    }
+
+    /// The backends of each route, with those that are ejected.
+    pub fn whole_lists(&self) -> impl Iterator<Item = &Arc<[Backend]>> {
+        let routes = [
+            (&self.whole, Some(&self.backends)),
+            (&self.local_whole, self.local_backends.as_ref()),
+        ];
+        (routes.into_iter())
+            .filter_map(|(whole, list)| whole.as_ref().map(|it| &it.backends).or(list))
+    }
+
+    pub fn has_ejections(&self) -> bool {
+        self.whole.is_some() || self.local_whole.is_some()
     }
 
     pub fn gives_cookies(&self) -> bool {
@@ -72,6 +93,8 @@ pub struct Cookies {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Affinity {
     pub timeout_seconds: u32,
+    /// A pin holds a backend's address alone, and so can serve every port.
+    pub by_address: bool,
     /// Stands for the Service port, whose frontends share their pins.
     seed: u64,
 }
@@ -88,7 +111,16 @@ impl Affinity {
         );
         Self {
             timeout_seconds,
+            by_address: false,
             seed: hash.finish(),
+        }
+    }
+
+    pub fn for_all_ports(service: &ObjectId, timeout_seconds: u32) -> Self {
+        Self {
+            timeout_seconds,
+            by_address: true,
+            seed: service.stable_hash(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::balance::Resolution;
+use super::balance::{Resolution, longest_round};
 use super::budget::{Budget, Limits};
 use super::slices::Totals;
 use crate::model::{Family, ObjectId, Pick, Problem, Reason, Service, TrafficPolicy};
@@ -32,38 +32,75 @@ const TABLE_SLOTS: Limits = Limits {
     node: 1 << 21,
 };
 
+/// A round of round robin takes a chain, and counts once more for each [`TURNS_PER_UNIT`] turns.
+/// Each edit of one has the kernel validate them all.
+const ROUNDS: Limits = Limits {
+    service: 128,
+    namespace: usize::MAX,
+    node: 512,
+};
+const TURNS_PER_UNIT: usize = 512;
+
+/// At one address, before policies and other Services cut them further.
+pub fn block_count(service: &Service) -> usize {
+    service
+        .port_ranges
+        .iter()
+        .flat_map(|it| it.blocks())
+        .count()
+}
+
+/// Its ports, and one for the ranges of each protocol.
+fn pool_count(service: &Service) -> usize {
+    let of_protocols = service
+        .port_ranges
+        .chunk_by(|a, b| a.protocol == b.protocol);
+    service.ports.len() + of_protocols.count()
+}
+
 /// An address that is listed twice counts twice.
 pub fn frontend_count(service: &Service) -> usize {
     let served = |family: &&Family| service.cluster_ips[**family].is_some();
     let families = Family::ALL.iter().filter(served).count();
     let addresses = families + service.load_balancer_ips.len() + service.external_ips.len();
     let node_ports = service.ports.iter().filter(|it| it.node_port.is_some());
-    (service.ports.len().saturating_mul(addresses)).saturating_add(node_ports.count() * families)
+    let ports = service.ports.len() + block_count(service);
+    (ports.saturating_mul(addresses)).saturating_add(node_ports.count() * families)
 }
 
 /// At least as many backends as the Service's distinct lists and its affinity hold.
 pub fn backend_count(service: &Service, totals: &Totals) -> usize {
-    let ports = service.ports.len();
-    let listed = (totals.pairs).min(totals.endpoint_count().saturating_mul(ports));
+    let (ports, endpoints) = (pool_count(service), totals.endpoint_count());
+    let of_ranges = endpoints * (ports - service.ports.len());
+    let listed = (totals.pairs + of_ranges).min(endpoints.saturating_mul(ports));
     let frontends_of_port = frontend_count(service).div_ceil(ports.max(1));
     let copies = 1 + service.affinity.map_or(0, |_| frontends_of_port);
     listed.saturating_mul(copies).min(HEAVIEST)
 }
 
 /// At least as many slots as the Service's tables have on any node.
-fn slot_count(service: &Service, totals: &Totals, resolution: Resolution) -> usize {
+fn slot_count(service: &Service, totals: &Totals, weighted: bool, resolution: Resolution) -> usize {
+    over_pools(service, totals, |backends| {
+        resolution.length(backends, weighted)
+    })
+}
+
+/// Adds up what each of the Service's pools costs, given the most backends that it can have.
+fn over_pools(service: &Service, totals: &Totals, cost: impl Fn(usize) -> usize) -> usize {
     let policies = [service.internal_policy, service.external_policy];
     let lists = 1 + usize::from(policies.contains(&TrafficPolicy::Local));
-    let weighted = is_weighted(service, totals);
     let served = Family::ALL
         .into_iter()
         .filter(|&it| service.cluster_ips[it].is_some());
-    let lengths = served.map(|family| resolution.length(totals.endpoints[family], weighted));
-    lengths.sum::<usize>() * lists * service.ports.len()
+    let costs = served.map(|family| cost(totals.endpoints[family]));
+    costs.sum::<usize>() * lists * pool_count(service)
 }
 
-fn is_weighted(service: &Service, totals: &Totals) -> bool {
-    totals.weighted_slices > 0 || !service.split.is_empty()
+fn is_weighted(service: &Service, totals: &Totals, pick: Pick) -> bool {
+    totals.weighted_slices > 0
+        || !service.split.is_empty()
+        || service.slow_start.is_some()
+        || pick == Pick::LeastConnections
 }
 
 /// What Services share on this node.
@@ -72,6 +109,8 @@ pub struct Budgets {
     footprints: Budget,
     coarse_tables: Budget,
     fine_tables: Budget,
+    /// Of the Services that ask for round robin, and of those that the node's configuration gives it.
+    rounds: [Budget; 2],
 }
 
 /// What a Service takes of each budget.
@@ -80,6 +119,7 @@ pub struct Demands {
     pub footprint: usize,
     pub coarse_slots: usize,
     pub fine_slots: usize,
+    pub rounds: usize,
 }
 
 impl Demands {
@@ -88,25 +128,35 @@ impl Demands {
         if frontends > MOST_FRONTENDS {
             return Self::default();
         }
-        let hashed = service.pick.unwrap_or(default_pick) != Pick::Random;
+        let pick = service.pick.unwrap_or(default_pick);
+        let weighted = is_weighted(service, totals, pick);
         let slots = |wanted: bool, resolution| {
             if wanted {
-                slot_count(service, totals, resolution)
+                slot_count(service, totals, weighted, resolution)
             } else {
                 0
             }
         };
+        let round = |backends: usize| match backends {
+            0 | 1 => 0,
+            _ if weighted => longest_round(backends).div_ceil(TURNS_PER_UNIT),
+            _ => backends.div_ceil(TURNS_PER_UNIT),
+        };
         Self {
             footprint: frontends * FRONTEND_FOOTPRINT + backend_count(service, totals),
-            coarse_slots: slots(hashed || is_weighted(service, totals), Resolution::Coarse),
+            coarse_slots: slots(pick.is_hash() || weighted, Resolution::Coarse),
             fine_slots: slots(asks_for_hashing(service), Resolution::Fine),
+            rounds: match pick {
+                Pick::RoundRobin => over_pools(service, totals, round),
+                _ => 0,
+            },
         }
     }
 }
 
 /// Hashing that the node's configuration gives to every Service could not afford fine tables.
 fn asks_for_hashing(service: &Service) -> bool {
-    service.pick.is_some_and(|pick| pick != Pick::Random)
+    service.pick.is_some_and(Pick::is_hash)
 }
 
 impl Budgets {
@@ -119,6 +169,7 @@ impl Budgets {
             }),
             coarse_tables: Budget::new(TABLE_SLOTS),
             fine_tables: Budget::new(TABLE_SLOTS),
+            rounds: [ROUNDS; 2].map(Budget::new),
         }
     }
 
@@ -135,6 +186,18 @@ impl Budgets {
         (self.footprints).ask(id, created, footprint.unwrap_or(0), affected);
         (self.coarse_tables).ask(id, created, demands.coarse_slots, affected);
         (self.fine_tables).ask(id, created, demands.fine_slots, affected);
+        let asks_itself = service.is_some_and(|it| it.pick.is_some());
+        for (budget, applies) in self.rounds.iter_mut().zip([asks_itself, !asks_itself]) {
+            budget.ask(id, created, demands.rounds * usize::from(applies), affected);
+        }
+    }
+
+    /// Why a Service does not get the round robin that it should.
+    pub fn lack_of_turns(&self, id: &ObjectId) -> Option<Problem> {
+        let message = "round robin does not fit the node's budget, so it is balanced at random";
+        let fix = "use round robin for fewer Services, or give this one fewer ports";
+        (!self.rounds.iter().all(|it| it.grants(id)))
+            .then(|| Problem::new(Reason::BalancingDegraded, "", message).with_fix(fix))
     }
 
     /// Why a Service is not served at all.

@@ -16,12 +16,16 @@ mod node;
 mod node_view;
 mod peers;
 mod planner;
+mod pool;
+mod port_ranges;
 mod ports;
+mod range_claims;
 pub mod selection;
 mod service_plan;
 mod settings;
 mod shared_budget;
 mod slices;
+mod steering;
 #[cfg(test)]
 pub mod tests;
 
@@ -30,7 +34,9 @@ pub use cluster::{Cluster, Touched};
 pub use defence::{CookieStage, Defence, Flood, Relays, Shedding};
 pub use frontend::{Affinity, Cookies, Frontend};
 pub use limits::MOST_BACKENDS;
-pub use node::{NodeRules, PodTest};
+pub use node::{NodeRules, PodTest, RareRules};
 pub use node_view::{CookieRules, HostView, LoopbackRouting, NodeView, OutsideLink, loopback};
+pub use pool::Pool;
 pub use service_plan::Plan;
 pub use settings::{NodePortAddresses, PodDetector, Settings};
+pub use steering::{Ailment, Draining, Ejection, Load, Steering, Warming};

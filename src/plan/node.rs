@@ -10,6 +10,7 @@ use crate::model::{Family, Node, PerFamily, Ranges};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeRules {
+    pub rare: RareRules,
     /// Without one, no source counts as a pod, and none is masqueraded for not being one.
     pub pods: PerFamily<Option<PodTest>>,
     /// A local address answers on NodePorts if it is in one of these, or if there are none.
@@ -90,6 +91,7 @@ impl NodeRules {
         let covers_localhost =
             ipv4_ranges.is_empty() || ipv4_ranges.iter().any(|it| it.contains(&localhost));
         Self {
+            rare: RareRules::default(),
             node_sources: Ranges::new(own_addresses.chain(settings.node_cidrs.iter().copied())),
             pod_sources: Ranges::new(pod_cidrs.into_iter().flat_map(either_family)),
             node_ports_closed,
@@ -116,4 +118,11 @@ pub(super) fn primary_addresses(settings: &Settings, node: &Node) -> PerFamily<O
         addresses[Family::of(address)] = Some(address);
     }
     addresses
+}
+
+/// The rules that a node has only while some Service needs them, so that no other pays for them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RareRules {
+    pub port_ranges: bool,
+    pub sticky_failover: bool,
 }

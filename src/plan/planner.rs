@@ -9,16 +9,19 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::balance::{self, Resolution};
 use super::limiters::Limiters;
 use super::limits::{FRONTEND_WEIGHT, HEAVIEST, MOST_BACKENDS};
+use super::pool::{Balancer, Pool, on_target};
 use super::ports::{self, PortGroup, Target};
 use super::selection::{self, Candidate, Chosen, Supply};
-use super::{Affinity, Cluster, Frontend, Plan, SlotTable};
+use super::{Affinity, Cluster, Frontend, Plan, Steering};
 use crate::model::{
-    Backend, Family, FrontendKey, FrontendKind, Kind, ObjectId, Pick, Placement, Problem, Protocol,
-    Reason, Service, TrafficPolicy, annotation,
+    Backend, Family, FrontendKey, FrontendKind, Kind, ObjectId, Pick, Placement, PortKey, Problem,
+    Protocol, Reason, Service, TrafficPolicy, annotation,
 };
+
+const EVERYWHERE: usize = 0;
+const LOCAL: usize = 1;
 
 impl Cluster {
     /// Costs as much as the Service is large, whatever else the cluster holds.
@@ -44,16 +47,29 @@ impl Cluster {
         }
         let (resolution, degraded) = self.budgets.resolution(id, service);
         plan.problems.extend(degraded);
-        let mut pick = service.pick.unwrap_or(self.settings().default_pick);
+        let mut pick = self.settings().pick_of(service);
+        if let Some(problem) = self.budgets.lack_of_turns(id) {
+            pick = Pick::Random;
+            plan.problems.push(problem);
+        }
         let timeout = |wanted| self.kernel_room.timeout(id, wanted, &mut plan.problems);
         let mut affinity = service.affinity.map(timeout);
-        if self.settings().kernel_lacks_hashing && (pick != Pick::Random || affinity.is_some()) {
-            (pick, affinity) = (Pick::Random, None);
+        if self.settings().kernel_lacks_hashing && (pick.is_hash() || affinity.is_some()) {
+            affinity = None;
+            pick = if pick.is_hash() { Pick::Random } else { pick };
             let message = "this node's kernel lacks NFT_HASH, which session affinity and hashing \
                            need, so each connection goes to a backend chosen at random";
             let problem = Problem::new(Reason::BalancingDegraded, "", message);
             plan.problems
                 .push(problem.with_fix("modprobe nft_hash, and restart the daemon"));
+        }
+        plan.pick = pick;
+        plan.fails_over = self.settings().fails_over(service);
+        if service.failover == Some(true) && !plan.fails_over {
+            let message = "this node's kernel lacks NFT_LIMIT, so no dead backend is noticed";
+            let path = annotation::path(annotation::FAILOVER);
+            let problem = Problem::new(Reason::BalancingDegraded, path, message);
+            (plan.problems).push(problem.with_fix("modprobe nft_limit, and restart the daemon"));
         }
         let planner = Planner {
             cluster: self,
@@ -61,9 +77,12 @@ impl Cluster {
             id,
             service,
             supplies: self.supplies(id),
-            pick,
+            balancer: Balancer {
+                pick,
+                resolution,
+                steering: self.steerings.get(id),
+            },
             affinity,
-            resolution,
             plan,
             weight: 0,
         };
@@ -77,11 +96,9 @@ struct Planner<'a> {
     id: &'a ObjectId,
     service: &'a Service,
     supplies: Vec<Supply<'a>>,
-    pick: Pick,
+    balancer: Balancer<'a>,
     /// The timeout in seconds.
     affinity: Option<u32>,
-    /// `None` if the Service may have no tables.
-    resolution: Option<Resolution>,
     plan: Plan,
     /// Of the groups chosen for so far.
     weight: usize,
@@ -90,7 +107,7 @@ struct Planner<'a> {
 /// The frontends of one family.
 struct Section {
     family: Family,
-    /// For each port, where its frontends are in the plan.
+    /// For each port, and then for the ranges of each protocol, where its frontends are in the plan.
     frontends: Vec<Range<usize>>,
     groups: Vec<PortGroup>,
 }
@@ -102,12 +119,6 @@ struct Choice {
     local: Chosen,
     /// For UDP, if it is not the same as `everywhere`.
     serving: Option<Vec<Backend>>,
-}
-
-/// What a frontend spreads its connections over.
-struct Pool {
-    backends: Arc<[Backend]>,
-    table: Option<Arc<SlotTable>>,
 }
 
 impl Planner<'_> {
@@ -127,6 +138,15 @@ impl Planner<'_> {
         for ((section, group), choice) in groups.zip(choices) {
             self.fill(section, group, &choice);
         }
+        self.plan.steering = self.balancer.steering.and_then(|steering| {
+            let shown = Steering {
+                ejected: steering.ejected.clone(),
+                warming: steering.warming.clone(),
+                draining: steering.draining.clone(),
+                ..Steering::default()
+            };
+            (shown != Steering::default()).then(|| shown.into())
+        });
         let defence = self.cluster.defences.get(self.id).cloned();
         self.plan.flood = defence.unwrap_or_default().apply(
             (self.service, self.cluster.settings()),
@@ -182,25 +202,42 @@ impl Planner<'_> {
             let start = self.plan.frontends.len();
             frontends[of_port[0].0] = start..start + of_port.len();
             for &(port, key, kind) in of_port {
-                let sources = self.plan.sources.as_ref();
-                let guard = sources.and_then(|it| it.guard(kind, service.ports[port].key()));
-                self.plan.frontends.push(Frontend {
-                    masquerade: match kind {
-                        FrontendKind::ClusterIp => self.cluster.settings().masquerade_all,
-                        _ => service.external_policy == TrafficPolicy::Cluster,
-                    },
-                    guard: guard.cloned(),
-                    limiter: self.limiters.on(&key, kind, service.ports[port].key()),
-                    ..Frontend::new(key, kind)
-                });
+                self.add_frontend(key, kind, service.ports[port].key());
             }
         }
-        let groups = ports::group(&service.ports, &self.supplies, family);
+        let mut groups = ports::group(&service.ports, &self.supplies, family);
+        let blocks = (self.cluster).won_blocks((self.id, service), family, &mut self.plan.problems);
+        if !blocks.is_empty() {
+            for protocol in Protocol::ALL {
+                let start = self.plan.frontends.len();
+                for block in blocks.iter().filter(|it| it.key.protocol == protocol) {
+                    self.add_frontend(block.key, block.kind, block.restricted_as);
+                }
+                frontends.push(start..self.plan.frontends.len());
+            }
+            let places = service.ports.len()..frontends.len();
+            let served = places.filter(|&place| !frontends[place].is_empty());
+            groups.push(ports::of_ranges(served, &self.supplies));
+        }
         Some(Section {
             family,
             frontends,
             groups,
         })
+    }
+
+    fn add_frontend(&mut self, key: FrontendKey, kind: FrontendKind, port: PortKey) {
+        let sources = self.plan.sources.as_ref();
+        let guard = sources.and_then(|it| it.guard(kind, port));
+        self.plan.frontends.push(Frontend {
+            masquerade: match kind {
+                FrontendKind::ClusterIp => self.cluster.settings().masquerade_all,
+                _ => self.service.external_policy == TrafficPolicy::Cluster,
+            },
+            guard: guard.cloned(),
+            limiter: self.limiters.on(&key, kind, port),
+            ..Frontend::new(key, kind)
+        });
     }
 
     fn report_conflict(&mut self, key: FrontendKey, kind: FrontendKind) {
@@ -296,7 +333,23 @@ impl Planner<'_> {
     }
 
     fn has_udp(&self, target: &Target) -> bool {
-        (target.ports.iter()).any(|&index| self.service.ports[index].protocol == Protocol::Udp)
+        (target.ports.iter()).any(|&index| self.protocol_of(index) == Protocol::Udp)
+    }
+
+    /// `index` is one into [`Section::frontends`].
+    fn protocol_of(&self, index: usize) -> Protocol {
+        let ports = &self.service.ports;
+        (ports.get(index)).map_or_else(|| Protocol::ALL[index - ports.len()], |it| it.protocol)
+    }
+
+    /// FTP and SIP open further connections to a range, which must reach the pod that the first one
+    /// did. So a Service that has ranges pins a client once for all its ports.
+    fn affinity_of(&self, index: usize) -> Option<Affinity> {
+        let timeout = self.affinity?;
+        Some(match self.service.port_ranges.is_empty() {
+            true => Affinity::new(self.id, &self.service.ports[index], timeout),
+            false => Affinity::for_all_ports(self.id, timeout),
+        })
     }
 
     /// What the group's frontends cost the kernel and the daemon, counted in backends.
@@ -361,65 +414,50 @@ impl Planner<'_> {
         self.plan.no_local_internal[section.family] += starved_ports(self.service.internal_policy);
         self.plan.no_local_external[section.family] += starved_ports(self.service.external_policy);
 
-        let [everywhere_slots, local_slots] = [everywhere, local].map(|chosen| {
-            balance::fill(
-                self.pick,
-                self.resolution?,
-                &chosen.backends,
-                &chosen.weights,
-            )
-        });
+        let balancer = self.balancer;
+        let chosen = [everywhere, local];
+        let shares = chosen.map(|chosen| balancer.shares(chosen));
         for target in &group.targets {
             // Each is made only if some frontend uses it, because only then has it been weighed.
-            let pick = self.pick;
-            let everywhere = LazyCell::new(|| pool(everywhere, &everywhere_slots, pick, target));
-            let local = LazyCell::new(|| pool(local, &local_slots, pick, target));
+            let shares = &shares;
+            let whole = [EVERYWHERE, LOCAL]
+                .map(|it| LazyCell::new(move || balancer.pool(chosen[it], &shares[it], target)));
+            let whole = &whole;
+            let healthy = [EVERYWHERE, LOCAL].map(|it| {
+                LazyCell::new(move || balancer.healthy_part(chosen[it], &whole[it], target))
+            });
             let serving = LazyCell::new(|| match serving {
                 Some(serving) => on_target(serving, target),
-                None => everywhere.backends.clone(),
+                None => whole[EVERYWHERE].backends.clone(),
             });
             for &index in &target.ports {
-                let port = &self.service.ports[index];
-                let affinity = self.affinity.map(|it| Affinity::new(self.id, port, it));
+                let (protocol, affinity) = (self.protocol_of(index), self.affinity_of(index));
+                let fails_over = self.plan.fails_over && protocol == Protocol::Tcp;
+                // The pool to use, and the whole one if that differs.
+                let pools = |route: usize| -> (Pool, Option<Arc<Pool>>) {
+                    match fails_over.then(|| healthy[route].clone()).flatten() {
+                        Some(part) => (part, Some(Arc::new(whole[route].clone()))),
+                        None => (whole[route].clone(), None),
+                    }
+                };
                 for place in section.frontends[index].clone() {
                     let kind = self.plan.frontends[place].kind;
                     let is_local = self.policy_of(kind) == TrafficPolicy::Local;
                     let frontend = &mut self.plan.frontends[place];
                     let only_local = is_local && kind == FrontendKind::ClusterIp;
-                    let pool = if only_local { &*local } else { &*everywhere };
-                    (frontend.backends, frontend.table) =
-                        (pool.backends.clone(), pool.table.clone());
+                    let (pool, whole) = pools(if only_local { LOCAL } else { EVERYWHERE });
+                    (frontend.backends, frontend.table) = (pool.backends, pool.table);
+                    frontend.whole = whole;
                     if is_local && !only_local {
-                        frontend.local_backends = Some(local.backends.clone());
-                        frontend.local_table = local.table.clone();
+                        let (pool, whole) = pools(LOCAL);
+                        frontend.local_backends = Some(pool.backends);
+                        (frontend.local_table, frontend.local_whole) = (pool.table, whole);
                     }
                     frontend.drops = is_local && starved;
                     frontend.affinity = affinity;
-                    frontend.serving =
-                        (port.protocol == Protocol::Udp).then(|| Arc::clone(&serving));
+                    frontend.serving = (protocol == Protocol::Udp).then(|| Arc::clone(&serving));
                 }
             }
         }
     }
-}
-
-fn pool(chosen: &Chosen, slots: &Option<Vec<Option<u32>>>, pick: Pick, target: &Target) -> Pool {
-    let backends = on_target(&chosen.backends, target);
-    let table = slots.as_ref().map(|slots| {
-        let slots = slots.iter().map(|&index| Some(backends[index? as usize]));
-        Arc::new(SlotTable {
-            pick,
-            slots: slots.collect(),
-        })
-    });
-    Pool { backends, table }
-}
-
-/// Puts the target's port numbers in place of their indexes, which keeps the order.
-fn on_target(backends: &[Backend], target: &Target) -> Arc<[Backend]> {
-    let numbered = |backend: &Backend| Backend {
-        address: backend.address,
-        port: target.numbers[usize::from(backend.port)],
-    };
-    backends.iter().map(numbered).collect()
 }

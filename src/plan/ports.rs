@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::selection::Supply;
-use crate::model::{Family, Protocol, ServicePort};
+use crate::model::{Backend, Family, Protocol, ServicePort};
 
 /// For each slice that has a port: its index, and a number that says where the port leads.
 type Leads = SmallVec<[(u32, u16); 4]>;
@@ -67,4 +67,15 @@ pub fn group(ports: &[ServicePort], supplies: &[Supply], family: Family) -> Vec<
     // Equal objects must give equal plans, down to the order of their problems.
     groups.sort_by_cached_key(|group| group.targets.iter().flat_map(|it| &it.ports).min().copied());
     groups
+}
+
+/// The group of a Service's port ranges, which every endpoint serves, whatever ports its slice names.
+pub fn of_ranges(ports: impl Iterator<Item = usize>, supplies: &[Supply]) -> PortGroup {
+    PortGroup {
+        leads: (0..supplies.len() as u32).map(|index| (index, 0)).collect(),
+        targets: vec![Target {
+            numbers: [Backend::SAME_PORT].into_iter().collect(),
+            ports: ports.collect(),
+        }],
+    }
 }

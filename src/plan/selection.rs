@@ -92,11 +92,13 @@ pub fn candidates<'a>(
 }
 
 /// The backends that new connections go to.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Chosen {
     pub backends: Vec<Backend>,
     /// One for each backend, above zero.
     pub weights: Vec<u64>,
+    /// Under a split, the place in it of each backend's Service. Otherwise empty.
+    lenders: Vec<u8>,
 }
 
 impl Chosen {
@@ -119,6 +121,36 @@ impl Chosen {
         Self {
             backends: kept.iter().map(|it| it.backend).collect(),
             weights: kept.iter().map(weight).collect(),
+            lenders: (kept.iter().filter_map(|it| it.share.map(|_| it.lender))).collect(),
+        }
+    }
+
+    /// Without the backends at these indexes. Under a split, each leaves its share to the other
+    /// backends of its own Service.
+    pub fn without(&self, left_out: &[usize]) -> Self {
+        let mut stays = vec![true; self.backends.len()];
+        left_out.iter().for_each(|&index| stays[index] = false);
+        let lender = |index: usize| self.lenders.get(index).map_or(0, |&it| usize::from(it));
+        let mut sums = [(0_u128, 0_u128); 1 << u8::BITS];
+        for (index, &weight) in self.weights.iter().enumerate() {
+            let (all, staying) = &mut sums[lender(index)];
+            *all += u128::from(weight);
+            *staying += u128::from(weight) * u128::from(stays[index]);
+        }
+        let kept = || (0..stays.len()).filter(|&index| stays[index]);
+        let weight = |index: usize| match self.lenders.is_empty() {
+            true => self.weights[index],
+            false => {
+                let (all, staying) = sums[lender(index)];
+                (u128::from(self.weights[index]) * all / staying) as u64
+            }
+        };
+        Self {
+            backends: kept().map(|index| self.backends[index]).collect(),
+            weights: kept().map(weight).collect(),
+            lenders: kept()
+                .filter_map(|index| self.lenders.get(index).copied())
+                .collect(),
         }
     }
 
@@ -135,6 +167,7 @@ impl Chosen {
         let too_many = self.backends.len() > most;
         self.backends.truncate(most);
         self.weights.truncate(most);
+        self.lenders.truncate(most);
         too_many
     }
 }

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Flood, Frontend, Shedding};
+use super::{Flood, Frontend, Shedding, Steering};
 use crate::firewall::{Guard, SourceRules};
-use crate::model::{Lapse, PerFamily, Problem, Protocol, source_of};
+use crate::model::{Lapse, PerFamily, Pick, Problem, Protocol, ServedRange, source_of};
 
 /// The default is the plan of a Service that is gone.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -28,6 +28,11 @@ pub struct Plan {
     pub counted: bool,
     /// `None` unless it is under one.
     pub flood: Option<Box<Flood>>,
+    /// As it is in force, which may be less than the Service asks for.
+    pub pick: Pick,
+    pub fails_over: bool,
+    /// `None` unless some backend is ejected, warming or draining. It lacks the load.
+    pub steering: Option<Box<Steering>>,
     /// Set by [`Plan::close`].
     pub closed: bool,
     pub problems: Vec<Problem>,
@@ -36,6 +41,28 @@ pub struct Plan {
 impl Plan {
     pub fn has_cookies(&self) -> bool {
         self.frontends.iter().any(|it| it.cookies.is_some())
+    }
+
+    /// The frontends as reports show them, each with its ports. The blocks of a range that are
+    /// restricted alike come as one, which is the first.
+    pub fn joined_frontends(&self) -> impl Iterator<Item = (&Frontend, ServedRange)> {
+        let runs = self.frontends.chunk_by(|a, b| {
+            a.key.span.is_block()
+                && b.key.span.is_block()
+                && (a.key.address, a.key.protocol) == (b.key.address, b.key.protocol)
+                && a.key.range().last.checked_add(1) == Some(b.key.port)
+                && (&a.guard, &a.limiter) == (&b.guard, &b.limiter)
+        });
+        runs.map(|run| {
+            let last = run[run.len() - 1].key.range().last;
+            (
+                &run[0],
+                ServedRange {
+                    last,
+                    ..run[0].key.range()
+                },
+            )
+        })
     }
 
     pub fn shedding(&self, protocol: Protocol) -> Shedding {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::firewall::SourceRangeMode;
-use crate::model::{LimitKind, PerFamily, Pick, Selector};
+use crate::model::{LimitKind, PerFamily, Pick, Protocol, Selector, Service};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -23,8 +23,10 @@ pub struct Settings {
     pub has_api_server: bool,
     /// For Services that do not say how they are balanced.
     pub default_pick: Pick,
-    /// The kernel cannot hash, so there is neither affinity nor any pick but the random one.
+    /// The kernel cannot hash, so there is neither affinity nor a hashed pick.
     pub kernel_lacks_hashing: bool,
+    /// The kernel cannot limit a rate, so it cannot sample handshakes.
+    pub kernel_lacks_sampling: bool,
     /// The kinds of limit that the kernel cannot enforce, each with the build option that it lacks.
     pub unenforceable_limits: Vec<(LimitKind, &'static str)>,
     /// Set on a node that cannot answer with SYN cookies.
@@ -39,6 +41,20 @@ pub struct Settings {
     pub cluster_cidrs: PerFamily<Option<IpNet>>,
     /// Policies exempt these as nodes, beside the addresses of the Nodes that are known.
     pub node_cidrs: Vec<IpNet>,
+}
+
+impl Settings {
+    pub fn pick_of(&self, service: &Service) -> Pick {
+        service.pick.unwrap_or(self.default_pick)
+    }
+
+    /// Hashing and affinity promise a client its backend, which an ejection would break.
+    pub fn fails_over(&self, service: &Service) -> bool {
+        let by_default = !self.pick_of(service).is_hash() && service.affinity.is_none();
+        service.failover.unwrap_or(by_default)
+            && !self.kernel_lacks_sampling
+            && service.ports.iter().any(|it| it.protocol == Protocol::Tcp)
+    }
 }
 
 /// How a pod's packets are told from others.

@@ -1,4 +1,4 @@
-//! The time of day, by which the entries of lists expire.
+//! The time of day, by which the entries of lists expire and backends are steered.
 
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,11 @@ pub struct Clock {
 impl Clock {
     pub fn time(&self) -> Timestamp {
         self.reading.map(|(time, _)| time).unwrap_or_default()
+    }
+
+    pub fn time_at(&self, now: Instant) -> Timestamp {
+        let later = |(time, read_at): (Timestamp, Instant)| time.checked_add(now - read_at).ok();
+        self.reading.and_then(later).unwrap_or_default()
     }
 
     pub fn handle_timeouts_written(&mut self, now: Instant) {
@@ -55,9 +60,17 @@ impl Reconciler {
         }
         self.cluster.set_time(self.clock.kernel_time());
         self.news.any |= self.cluster.needs_revision();
+        self.steer_by_time(now);
     }
 
     pub fn clock_deadline(&self) -> Option<Instant> {
+        self.expiry_deadline()
+            .into_iter()
+            .chain(self.helm.deadline())
+            .min()
+    }
+
+    fn expiry_deadline(&self) -> Option<Instant> {
         let (_, read_at) = self.clock.reading?;
         let left =
             (self.cluster.firewall().next_expiry()?).duration_since(self.clock.kernel_time());

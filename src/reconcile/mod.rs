@@ -14,6 +14,7 @@ mod quarantine;
 mod queue;
 mod repair;
 mod round;
+mod steering;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -27,6 +28,7 @@ pub use protocol::{Command, Fact, PinPurpose, Refusal, RepairCause, Transition};
 use crate::flood::{FloodWatch, Survey, Vigilance};
 use crate::model::{Backoff, Change, Kind, ListName, ObjectId};
 use crate::plan::{Cluster, HostView, NodeView, Plan, Settings, Touched};
+use crate::steering::Helm;
 use crate::table::{Epoch, Options};
 use crate::wire::nft::{Batch, Table};
 use clock::Clock;
@@ -57,12 +59,23 @@ struct Known {
     /// Tables that go on serving until the load ends.
     predecessors: Vec<Table>,
     in_flight: Option<Transaction>,
+    /// The Services that a load writes after all the others.
+    last: Vec<Arc<ObjectId>>,
     /// What the grace period under way will settle.
     settling: Option<Epoch>,
     /// Rewritten pins, of which each round writes one batch.
     pins: Vec<Batch>,
     /// Since when some changed timeouts have waited for a reading of the pins.
     retimed_at: Option<Instant>,
+}
+
+impl Known {
+    fn load_services(&mut self, services: Vec<Arc<ObjectId>>, cluster: &Cluster) {
+        for service in &services {
+            self.writer.mark(service, Urgency::Backlog, cluster);
+        }
+        self.load = Load::Services(services.into_iter().collect());
+    }
 }
 
 /// After the table is read, everything is compared with it once.
@@ -87,6 +100,8 @@ struct News {
     lists: BTreeSet<ListName>,
     /// Those whose own objects differ.
     services: Vec<Arc<ObjectId>>,
+    /// Those that have or had a slow start, and whose endpoints may differ.
+    warming: Vec<Arc<ObjectId>>,
 }
 
 /// What the ruleset has been told, and the kernel has not acknowledged yet.
@@ -112,6 +127,7 @@ pub struct Reconciler {
     /// As the ruleset was last told. `None` before the first round.
     node: Option<Arc<NodeView>>,
     floods: FloodWatch,
+    helm: Helm,
     early_survey: Option<Survey>,
     /// As the latest [`Command::SetVigilance`] had it.
     vigilance: Vigilance,
@@ -149,12 +165,15 @@ impl Reconciler {
     /// `seed` spreads the retries of many nodes over time.
     pub fn new(options: Options, settings: Settings, host: HostView, seed: u64) -> Self {
         let clock = Clock::default();
+        let mut cluster = Cluster::new(settings, options.ipv6, clock.time());
+        cluster.set_local_addresses(host.local());
         Self {
             options,
-            cluster: Cluster::new(settings, options.ipv6, clock.time()),
+            cluster,
             host,
             node: None,
             floods: FloodWatch::default(),
+            helm: Helm::default(),
             early_survey: None,
             vigilance: Vigilance::default(),
             clock,
@@ -223,6 +242,7 @@ impl Reconciler {
         let only_endpoints =
             !touched.objects.is_empty() && touched.objects.iter().all(|it| is_endpoints(it.0));
         for service in &touched.services {
+            self.note_for_steering(service);
             if only_endpoints {
                 self.mark(service, Urgency::Ordinary);
             } else {
@@ -244,6 +264,9 @@ impl Reconciler {
 
     pub fn handle_host(&mut self, host: HostView) {
         if self.host != host {
+            for service in self.cluster.set_local_addresses(host.local()) {
+                self.replan(&service);
+            }
             self.host = host;
             self.news.node = true;
             self.news.any = true;

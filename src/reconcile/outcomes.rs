@@ -33,6 +33,7 @@ impl Reconciler {
             }
         };
         self.adopt_cookies(&found, now);
+        self.adopt_warming(&found);
         self.repairs.handle_read(found.generation, now);
         let format1 = format1::TABLES.into_iter().filter(|_| found.has_format1);
         let predecessors = predecessor.into_iter().chain(format1).collect();
@@ -42,6 +43,7 @@ impl Reconciler {
             load: Load::Structure,
             predecessors,
             in_flight: None,
+            last: Vec::new(),
             settling: None,
             pins: Vec::new(),
             retimed_at: None,

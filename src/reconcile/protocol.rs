@@ -7,6 +7,7 @@ use crate::firewall::ListState;
 use crate::flood::Vigilance;
 use crate::model::{FrontendKey, Kind, ListName, ObjectId};
 use crate::plan::{Frontend, NodeView, Plan};
+use crate::steering::Order;
 use crate::table::Retiming;
 use crate::wire::nft::{Batch, Table};
 
@@ -37,6 +38,8 @@ pub enum Command {
     SetNode(Arc<NodeView>),
     /// What the surveys for `handle_survey` must do from now on.
     SetVigilance(Vigilance),
+    /// For `handle_probe` and `handle_count`.
+    Steer(Order),
 }
 
 #[derive(Debug, Clone)]

@@ -63,6 +63,7 @@ impl Reconciler {
             self.take_in(change);
         }
         self.take_news(now);
+        self.steer_edited_services(now);
         if let Some(survey) = self.early_survey.take() {
             self.handle_survey(survey, now);
         }
@@ -104,6 +105,8 @@ impl Reconciler {
     fn take_news(&mut self, now: Instant) {
         self.revise();
         self.follow_edited_services(now);
+        let rare_rules = self.cluster.rare_rules();
+        self.news.node |= (self.node.as_ref()).is_some_and(|it| it.rules.rare != rare_rules);
         let Kernel::Known(known) = &mut self.kernel else {
             return;
         };
@@ -159,7 +162,7 @@ impl Reconciler {
         self.news.any =
             self.cluster.needs_revision() || self.news.node || !self.news.lists.is_empty();
         for (service, work) in transaction.finished {
-            self.acknowledge_service(service, work);
+            self.acknowledge_service(service, work, now);
         }
         self.acknowledge_node_and_lists();
         let full = self.advance_load(now);
@@ -211,7 +214,7 @@ impl Reconciler {
         }
     }
 
-    fn acknowledge_service(&mut self, service: Arc<ObjectId>, work: Work) {
+    fn acknowledge_service(&mut self, service: Arc<ObjectId>, work: Work, now: Instant) {
         if let Kernel::Known(known) = &mut self.kernel {
             match &mut known.load {
                 Load::Services(remaining) => _ = remaining.remove(&service),
@@ -235,9 +238,13 @@ impl Reconciler {
         };
         let mut old = old.unwrap_or_default();
         let is_anothers = |it: &Frontend| {
-            self.cluster
-                .winner(&it.key)
-                .is_some_and(|winner| *winner != *service)
+            let winner = self.cluster.winner(&it.key).filter(|it| **it != *service);
+            // The winner of a block's ports may hold them in other blocks.
+            let has_it =
+                |plan: &Arc<Plan>| plan.frontends.iter().any(|theirs| theirs.key == it.key);
+            winner.is_some_and(|winner| {
+                !it.key.span.is_block() || self.acknowledged.get(winner).is_some_and(has_it)
+            })
         };
         if old.frontends.iter().any(is_anothers) {
             Arc::make_mut(&mut old)
@@ -252,6 +259,7 @@ impl Reconciler {
         if transition.old.frontends != transition.new.frontends {
             self.grace.next.push(Fact::Settled(transition.clone()));
         }
+        self.steer_by_plan(&transition, now);
         self.facts.push_back(Fact::Acknowledged(transition));
     }
 
@@ -304,10 +312,18 @@ impl Reconciler {
                 .filter(|table| TABLES.contains(table));
             self.commands
                 .extend(with_pins.map(|&table| Command::ReadPins(table, PinPurpose::Inherit)));
-            services
-                .iter()
-                .for_each(|it| known.writer.mark(it, Urgency::Backlog, &self.cluster));
-            known.load = Load::Services(services.into_iter().collect());
+            // On an empty table, a range would take the declared ports that are not written yet.
+            let has_ranges = |id: &Arc<ObjectId>| {
+                (self.cluster.service(id)).is_some_and(|it| !it.port_ranges.is_empty())
+            };
+            let first;
+            (known.last, first) = services.into_iter().partition(has_ranges);
+            known.load_services(first, &self.cluster);
+        }
+        if matches!(&known.load, Load::Services(left) if left.is_empty() && !known.last.is_empty())
+        {
+            let last = std::mem::take(&mut known.last);
+            known.load_services(last, &self.cluster);
         }
         let lists_are_paused = self.lists_paused.as_ref().is_some_and(|it| it.0 > now);
         let mut unwritten_since = self.unacknowledged.lists.values();

@@ -11,6 +11,7 @@ use crate::model::{Backend, Family, FrontendKey};
 use crate::netlink::conntrack::Flow;
 use crate::plan::NodeView;
 use crate::reconcile::{Command, Fact};
+use crate::steering::Order;
 
 const MOST_CONNECTIONS: usize = 64;
 
@@ -18,6 +19,8 @@ const MOST_CONNECTIONS: usize = 64;
 pub struct Followers {
     pub program: ModelProgram,
     pub node: Arc<NodeView>,
+    /// Those that no test has taken yet.
+    pub orders: Vec<Order>,
     ledger: Ledger,
 }
 
@@ -33,6 +36,7 @@ impl Followers {
         Self {
             program: ModelProgram::new(),
             node: Arc::default(),
+            orders: Vec::new(),
             ledger: Ledger::default(),
         }
     }
@@ -48,6 +52,7 @@ impl Followers {
                     .set_list(name.clone(), state.addresses().cloned());
                 self.ledger.expect_list(name, state);
             }
+            Command::Steer(order) => self.orders.push(order),
             Command::SetNode(node) => {
                 self.program.set_node(&node);
                 self.ledger.expect_node(node.clone());
@@ -86,7 +91,9 @@ impl Followers {
                     client: packet.source,
                     dialled: packet.target,
                     server: (backend.address, backend.port).into(),
+                    seen_as: packet.source,
                     answered: true,
+                    assured: true,
                     closed: false,
                     handshake: crate::flood::Handshake::Done,
                     window_scale: None,

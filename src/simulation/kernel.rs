@@ -264,7 +264,16 @@ impl ModelTable {
     }
 
     fn delete_chain(&mut self, name: &str) -> Result<usize, i32> {
-        let maps = ["fences", "limiters", "pin-timeouts"].map(|map| self.sets.get(map));
+        let maps = [
+            "fences",
+            "limiters",
+            "pin-timeouts",
+            "rounds4",
+            "rounds6",
+            "range-rounds4",
+            "range-rounds6",
+        ]
+        .map(|map| self.sets.get(map));
         let of_elements = maps
             .into_iter()
             .flatten()
@@ -329,7 +338,7 @@ impl ModelTable {
         let mut facts = Vec::new();
         let parts = self.parts_by_id();
         for (name, chain) in self.chains.iter() {
-            let numbered = ["fence-", "limiter-"]
+            let numbered = ["fence-", "limiter-", "round-"]
                 .into_iter()
                 .find(|it| name.starts_with(it));
             let name = numbered.unwrap_or(name);
@@ -411,14 +420,14 @@ impl ModelTable {
         for &(name, ref rest, ref found) in under(whole).chain(under_id) {
             match found.target() {
                 Some(fence) => parts.push(format!("{:?}", self.chains[&fence].programs)),
-                None if name.starts_with("backends") => {
+                None if name.contains("backends") => {
                     parts.extend([format!("{rest:?}"), format!("{:?}", found.value())])
                 }
                 None if matches!(name, "widths" | "slot-tables") => {
                     let value = u32::from_ne_bytes(found.value().try_into().unwrap());
                     parts.push(format!("{name} {:x}", value ^ u32::from_ne_bytes(id)))
                 }
-                None if name.starts_with("table-slots") => {
+                None if name.contains("table-slots") || name.contains("turns") => {
                     parts.push(format!("{rest:?} {:?}", found.value()))
                 }
                 None => parts.push(format!(

@@ -10,6 +10,7 @@ mod objects;
 mod oracle;
 mod packet;
 mod scenarios;
+mod steering;
 mod traffic;
 mod world;
 
@@ -175,7 +176,10 @@ fn no_history_admits_a_stranger_or_loses_a_client() {
             .err()
             .map(|fault| format!("seed {seed}: {fault}"))
     };
-    let failures = seeds()
+    let with_ranges = seeds()
+        .step_by(3)
+        .map(|seed| objects::FIRST_SEED_WITH_RANGES + seed);
+    let failures = Vec::from_iter(seeds().chain(with_ranges))
         .into_par_iter()
         .filter_map(failure)
         .take_any(8)

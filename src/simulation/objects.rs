@@ -44,6 +44,8 @@ const RANGES: [&str; 7] = [
     "2001:db8:1::/80",
     "2001:db8::/33",
 ];
+/// From this seed on, Services also have port ranges and round robin.
+pub const FIRST_SEED_WITH_RANGES: u64 = 1_000_000;
 const LISTS: [&str; 2] = ["office", "feed"];
 
 /// Entries that hold none of the [`CLIENTS`], and that cannot be merged.
@@ -56,6 +58,7 @@ pub struct Objects {
     pub time: Timestamp,
     /// Pods mostly get addresses that were never used, so that a backend tells which edit it came with.
     next_pod: u16,
+    has_ranges: bool,
 }
 
 impl Objects {
@@ -64,6 +67,7 @@ impl Objects {
             rng: Rng::with_seed(seed),
             time: Timestamp::constant(1_000_000_000, 500_000_000),
             next_pod: 1,
+            has_ranges: seed >= FIRST_SEED_WITH_RANGES,
         }
     }
 
@@ -138,6 +142,9 @@ impl Objects {
         if self.one_in(3) {
             spec["ports"] = json!([{"port": 80, "protocol": self.rng.choice(["TCP", "UDP"])}]);
         }
+        if self.has_ranges && self.one_in(2) {
+            spec["ports"] = json!([{"port": 4096 + 16, "endPort": 2 * 4096 + 255}]);
+        }
         for field in ["sourceRateLimit", "sourceConnectionLimit"] {
             if self.one_in(4) {
                 spec[field] = json!(self.rng.choice([10, 900]));
@@ -190,6 +197,26 @@ impl Objects {
         for (odds, key, value) in annotations {
             if self.one_in(odds) {
                 service["metadata"]["annotations"][format!("kube-sluice/{key}")] = json!(value);
+            }
+        }
+        if self.has_ranges {
+            // No two Services' ranges meet.
+            let first = 4096 * u16::from(number);
+            let ranges = [(0, 4095), (0, 16), (255, 511)].map(|(low, high)| {
+                format!(
+                    "{}-{}/{}",
+                    first + low,
+                    first + high,
+                    self.rng.choice(["TCP", "UDP"]).unwrap()
+                )
+            });
+            for (key, value) in [
+                ("port-ranges", self.rng.choice(&ranges).unwrap().as_str()),
+                ("load-balancing", "round-robin"),
+            ] {
+                if !self.one_in(3) {
+                    service["metadata"]["annotations"][format!("kube-sluice/{key}")] = json!(value);
+                }
             }
         }
         fixtures::apply(Kind::Service, &service)

@@ -107,14 +107,16 @@ impl Oracle {
     }
 
     pub fn judge(&self, key: FrontendKey, packet: &Packet, fate: Fate) -> Result<(), String> {
-        let mut versions = self.versions(key);
+        let mut versions = self.versions(key, packet);
         let fault = match fate {
             Fate::Sent { to, masqueraded } => {
                 // Any backend can answer a masqueraded connection. A frontend that has lost its
                 // local route falls back on all of them too.
                 let leads_there = |it: &Frontend| {
-                    self.backends(it, packet).contains(&to)
-                        || (masqueraded || self.excuses_losses) && it.backends.contains(&to)
+                    let is_it =
+                        |it: &Backend| Backend::from(it.reached_by(packet.target.port())) == to;
+                    self.backends(it, packet).iter().any(is_it)
+                        || (masqueraded || self.excuses_losses) && it.backends.iter().any(is_it)
                 };
                 let allows = |it: &Frontend| self.may_admit(it, packet) && leads_there(it);
                 // Replies to a pod come back through its node anyway.
@@ -155,19 +157,30 @@ impl Oracle {
 
     /// No state has the frontend without refusing the packet.
     pub fn always_refuses(&self, key: FrontendKey, packet: &Packet) -> bool {
-        (self.versions(key)).all(|it| it.is_some_and(|it| !self.may_admit(it, packet)))
+        (self.versions(key, packet)).all(|it| it.is_some_and(|it| !self.may_admit(it, packet)))
     }
 
     /// No state has the frontend, and refuses the packet.
     pub fn never_refuses(&self, key: FrontendKey, packet: &Packet) -> bool {
         !self
-            .versions(key)
+            .versions(key, packet)
             .flatten()
             .any(|it| self.may_refuse(it, packet))
     }
 
-    fn versions(&self, key: FrontendKey) -> impl Iterator<Item = Option<&Frontend>> + Clone {
-        self.states.iter().map(move |state| state.get(&key))
+    /// Each state may have a range's port in another block.
+    fn versions(
+        &self,
+        key: FrontendKey,
+        packet: &Packet,
+    ) -> impl Iterator<Item = Option<&Frontend>> + Clone {
+        let blocks = FrontendKey::new(packet.target, packet.protocol).blocks();
+        self.states
+            .iter()
+            .map(move |state| match key.span.is_block() {
+                true => blocks.iter().find_map(|block| state.get(block)),
+                false => state.get(&key),
+            })
     }
 
     fn may_admit(&self, frontend: &Frontend, packet: &Packet) -> bool {

@@ -291,7 +291,8 @@ impl Flight<'_> {
             }
             "nat" => {
                 let length = if self.packet.target.is_ipv4() { 4 } else { 16 };
-                let port = u16::from_be_bytes(*registers[at(5)..].first_chunk().unwrap());
+                let given = |_| u16::from_be_bytes(*registers[at(5)..].first_chunk().unwrap());
+                let port = step.numbers[5].map_or(self.packet.target.port(), given);
                 let to = Backend {
                     address: address(&registers[at(3)..][..length]).unwrap(),
                     port,

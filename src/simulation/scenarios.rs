@@ -10,7 +10,7 @@ use super::objects::filler_entries;
 use super::packet::Fate;
 use super::world::World;
 use crate::flood::Handshake;
-use crate::model::{Change, FrontendKey, Kind, ObjectId, Protocol};
+use crate::model::{Change, FrontendKey, Kind, ObjectId, Protocol, Span};
 use crate::plan::fixtures::{self, id};
 use crate::table::Options;
 
@@ -29,6 +29,7 @@ fn serve(world: &mut World, name: &str, number: u8, endpoints: u16) -> FrontendK
         address: address.parse().unwrap(),
         protocol: Protocol::Tcp,
         port: 80,
+        span: Span::Declared,
     }
 }
 

@@ -95,7 +95,13 @@ impl World {
         };
         Packet {
             source: SocketAddr::new(source, self.objects.rng.u16(1024..)),
-            target: SocketAddr::new(address, key.port),
+            target: SocketAddr::new(
+                address,
+                match key.span.is_block() {
+                    true => self.objects.rng.u16(key.port..=key.range().last),
+                    false => key.port,
+                },
+            ),
             protocol: key.protocol,
             priority: self.objects.rng.u32(..2),
             link,

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 
 use super::base::{Edits, KeyKind, ReadBack, SetName, frontend_key, parse_backend};
+use super::warming::WarmingNote;
 use super::{affinity, defence, frontends, guard, masquerade};
 use crate::model::{Backend, Family, FrontendKey, Protocol};
 use crate::wire::address;
@@ -21,6 +22,7 @@ pub enum SharedAddress {
     HeavySource(IpAddr),
     Relay(IpAddr),
     CrowdedBackend(FrontendKey),
+    Warming(WarmingNote),
     /// Sorts last, since it has the address's other ports refused, and so must follow the frontends.
     ClusterIp(IpAddr),
 }
@@ -35,6 +37,7 @@ impl SharedAddress {
             ),
             Self::StickyBackend(it) => (affinity::sticky_backends(Family::of(it)), it.into()),
             Self::HeavySource(it) => (defence::heavy_sources(Family::of(it)), it.into()),
+            Self::Warming(it) => (WarmingNote::set(Family::of(it.address)), it.key()),
             Self::Relay(it) => (defence::relays(Family::of(it)), it.into()),
             Self::CrowdedBackend(it) => (defence::crowded_backends(it.family()), frontend_key(&it)),
             Self::HealthCheckPort(it) => (
@@ -77,11 +80,14 @@ impl SharedAddresses {
             read(&defence::heavy_sources(family), |key| {
                 address(key).map(SharedAddress::HeavySource)
             });
+            read(&WarmingNote::set(family), |key| {
+                WarmingNote::parse(key).map(SharedAddress::Warming)
+            });
             read(&defence::relays(family), |key| {
                 address(key).map(SharedAddress::Relay)
             });
             read(&defence::crowded_backends(family), |key| {
-                let mut kinds = Family::ALL.into_iter().flat_map(KeyKind::both);
+                let mut kinds = Family::ALL.into_iter().flat_map(KeyKind::declared);
                 kinds
                     .find_map(|kind| kind.parse(key))
                     .map(SharedAddress::CrowdedBackend)

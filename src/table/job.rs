@@ -11,10 +11,11 @@ use foldhash::HashMap;
 
 use super::accounts::Counter;
 use super::addresses::SharedAddress;
-use super::affinity::{Pinnable, pinnable};
+use super::affinity::{Pinnable, pinnable, sticky_port, sticky_timeout};
 use super::base::register::{ID_BITS, Id, flag};
 use super::base::{Column, Columns, Edits, Epoch, Progress, ROOM_FOR_A_STEP, RouteKind, finish};
 use super::guard::{Filter, LimiterChain, OUTSIDERS_ONLY, OwnSets, SourceChain};
+use super::leases::Lease;
 use super::ruleset::Ruleset;
 use super::target::{Destination, Target, WantedFrontend};
 use crate::model::{Family, FrontendKey, ObjectId};
@@ -29,15 +30,17 @@ enum Step {
     AddBackendAddresses,
     AwaitGuards,
     WritePinnable,
+    RenewLeases,
     EditPools,
     Switch,
+    EndLeases,
     Leave,
     AddClusterIps,
     ReleaseAddresses,
     DeleteCounters,
 }
 
-const STEPS: [Step; 13] = {
+const STEPS: [Step; 15] = {
     use Step::*;
     [
         AddCounters,
@@ -47,8 +50,10 @@ const STEPS: [Step; 13] = {
         AddBackendAddresses,
         AwaitGuards,
         WritePinnable,
+        RenewLeases,
         EditPools,
         Switch,
+        EndLeases,
         Leave,
         AddClusterIps,
         ReleaseAddresses,
@@ -84,6 +89,8 @@ pub struct Job {
     /// By the old filter and the address of the new one.
     interim_filters: HashMap<(Id, usize), Arc<Filter>>,
     unwanted_addresses: Vec<SharedAddress>,
+    /// Those that the step in hand renews or ends.
+    leases: Vec<Lease>,
     /// The frontends that it took out of the table.
     pub removed: Vec<FrontendKey>,
 }
@@ -118,6 +125,7 @@ impl Job {
             limiters: HashMap::default(),
             interim_filters: HashMap::default(),
             unwanted_addresses: Vec::new(),
+            leases: Vec::new(),
             removed: Vec::new(),
         }
     }
@@ -146,6 +154,7 @@ impl Job {
                 self.cursor += 1;
             }
             edits.keep_order();
+            self.leases.clear();
             self.step += 1;
             self.cursor = 0;
         }
@@ -182,6 +191,12 @@ impl Job {
             Step::Tighten | Step::AwaitGuards | Step::WritePinnable | Step::Switch => {
                 self.target.frontends.len()
             }
+            Step::RenewLeases | Step::EndLeases => {
+                if self.cursor == 0 && self.leases.is_empty() {
+                    self.leases = self.leases_for(step, ruleset);
+                }
+                self.leases.len()
+            }
             Step::AddBackendAddresses => self.first_cluster_ip(),
             Step::AddClusterIps => self.target.addresses.len() - self.first_cluster_ip(),
             Step::Leave => ruleset.service(&self.service).frontends.len(),
@@ -195,6 +210,26 @@ impl Job {
                 self.unwanted_addresses.len()
             }
         }
+    }
+
+    /// One that an abandoned job leaves behind runs out by itself.
+    fn leases_for(&self, step: Step, ruleset: &mut Ruleset) -> Vec<Lease> {
+        let wanted = &self.target.pin_leases;
+        if step == Step::RenewLeases {
+            let pools = self.pools.iter().zip(&self.target.pools);
+            let partial = pools.filter(|(_, content)| content.whole.is_some());
+            let of_pools = partial.map(|(pool, _)| Lease::Pool(pool.id));
+            return of_pools.chain(wanted.iter().copied()).collect();
+        }
+        let held = match wanted.is_empty() {
+            true => ruleset.pin_leases.remove(&self.service),
+            false => ruleset
+                .pin_leases
+                .insert(self.service.clone(), wanted.clone()),
+        };
+        let held = held.into_iter().flatten();
+        held.filter(|it| wanted.binary_search(it).is_err())
+            .collect()
     }
 
     fn first_cluster_ip(&self) -> usize {
@@ -234,10 +269,11 @@ impl Job {
                 if pool.edit.is_some_and(|cost| !edits.has_room(cost + 1)) {
                     return Progress::OutOfRoom;
                 }
-                return ruleset
-                    .pools
-                    .write(pool.id, &self.target.pools[item], edits);
+                let content = &self.target.pools[item];
+                return (ruleset.pools).write(pool.id, content, &mut ruleset.ids, edits);
             }
+            Step::RenewLeases => self.leases[item].renew(edits),
+            Step::EndLeases => self.leases[item].end(edits),
             Step::AddBackendAddresses | Step::AddClusterIps => {
                 let first = match step {
                     Step::AddClusterIps => self.first_cluster_ip(),
@@ -382,13 +418,13 @@ impl Job {
     fn write_pinnable(&mut self, ruleset: &mut Ruleset, edits: &mut Edits) -> Progress {
         let frontend = &self.target.frontends[self.cursor];
         let mut wanted = [None, None];
-        for (route, index) in frontend.pools().filter(|_| frontend.affinity.is_some()) {
-            let known = &mut self.pools[index].pinnable;
-            wanted[route as usize] = Some(
-                known
-                    .get_or_insert_with(|| pinnable(&self.target.pools[index].backends))
-                    .clone(),
-            );
+        if let Some(affinity) = frontend.affinity {
+            for (route, index) in frontend.pools() {
+                let backends = self.target.pools[index].whole_backends();
+                let known = &mut self.pools[index].pinnable;
+                let known = known.get_or_insert_with(|| pinnable(backends, affinity.by_address));
+                wanted[route as usize] = Some(known.clone());
+            }
         }
         for route in RouteKind::BOTH {
             finish!(ruleset.affinity.pinnable.write(
@@ -404,7 +440,7 @@ impl Job {
     fn switch(&mut self, ruleset: &mut Ruleset, edits: &mut Edits) -> Progress {
         let frontend = &self.target.frontends[self.cursor];
         let key = frontend.key;
-        let affinity = frontend.affinity;
+        let affinity = (frontend.affinity).map(|it| (sticky_port(&it), sticky_timeout(&it)));
         let limiter = frontend.limiter.clone();
         let old = ruleset.frontends.columns(&key);
         let mut new = Columns::default();

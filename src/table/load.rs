@@ -20,6 +20,7 @@ use super::guard::Filters;
 use super::interval_sets::{IntervalSets, ParsedName, Part};
 use super::ruleset::{AffinityState, Clock, Ruleset, ServiceState};
 use super::structure::{Structure, declarations};
+use super::warming::FoundEndpoints;
 use crate::firewall::KeptRestrictions;
 use crate::model::FrontendKey;
 use crate::plan::Cookies;
@@ -128,6 +129,15 @@ impl Found {
         (has_proxy, frontends)
     }
 
+    pub fn endpoints(&self) -> FoundEndpoints {
+        let mut found = FoundEndpoints::default();
+        self.tables
+            .iter()
+            .flatten()
+            .for_each(|it| found.add_table(it));
+        found
+    }
+
     /// What either table enforces, whether or not it is the one that will be used.
     pub fn kept_restrictions(&self, options: Options, now: Timestamp) -> KeptRestrictions {
         let mut kept = KeptRestrictions::default();
@@ -228,6 +238,7 @@ impl Ruleset {
             filters,
             pools,
             affinity,
+            pin_leases: HashMap::default(),
             accounts,
         };
         for columns in columns {

@@ -19,6 +19,7 @@ use super::base::{
 use super::frontends::Frontends;
 use super::guard::{CompiledGuard, Filters};
 use super::interval_sets::IntervalSets;
+use super::leases::Lease;
 use super::structure::Structure;
 use crate::model::{FrontendKey, Listing, ObjectId};
 use crate::plan::{NodeView, Plan};
@@ -39,6 +40,8 @@ pub struct Ruleset {
     pub(super) filters: Filters,
     pub(super) pools: Pools,
     pub(super) affinity: AffinityState,
+    /// Of the Services that hold any. Sorted.
+    pub(super) pin_leases: HashMap<Arc<ObjectId>, Vec<Lease>>,
     pub(super) accounts: Accounts,
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::balancing::backends;
 use super::base::register::{self, ID_BITS, IDS};
-use super::base::{Column, KeyKind, parse_backend};
+use super::base::{Column, KeyKind, PoolKind, parse_backend};
 use crate::model::{Backend, Family, FrontendKey};
 use crate::wire::nft::SetDump;
 
@@ -22,7 +22,7 @@ impl Served {
         family: Family,
         mut dump: impl FnMut(&str) -> Result<SetDump, E>,
     ) -> Result<(), E> {
-        for kind in KeyKind::both(family) {
+        for kind in KeyKind::declared(family) {
             for route in dump(&Column::Route.map(kind))?.elements() {
                 let pool = register::parse(route.value()).map(|route| route & ID_BITS);
                 if pool.is_some_and(|pool| IDS.contains(&pool)) {
@@ -30,7 +30,7 @@ impl Served {
                 }
             }
         }
-        for slot in dump(&backends(family))?.elements() {
+        for slot in dump(&backends(PoolKind::with_ports(family)))?.elements() {
             self.backends.extend(parse_backend(slot.value()));
         }
         Ok(())

@@ -10,7 +10,10 @@ use super::base::{
 };
 use super::guard::HOOK_CHAIN;
 use super::interval_sets::{IntervalSets, ParsedName, PatchedSet};
-use super::{accounts, affinity, balancing, defence, frontends, guard, masquerade, sources};
+use super::{
+    accounts, affinity, balancing, defence, frontends, guard, handshakes, leases, masquerade,
+    sources, warming,
+};
 use crate::model::{Family, PerFamily};
 use crate::plan::NodeView;
 use crate::wire::nft::{ChainDump, TableDump};
@@ -27,9 +30,15 @@ pub fn declarations() -> Vec<Declaration> {
         masquerade::declarations(),
         accounts::declarations(),
         sources::declarations(),
+        handshakes::declarations(),
+        leases::declarations(),
+        warming::declarations(),
         vec![register::declaration()],
     ];
-    of_features.concat()
+    let mut sets = of_features.concat();
+    // The kernel finds a set by a linear search, and few nodes use those of port ranges.
+    sets.sort_by_key(|set| set.name.starts_with("block"));
+    sets
 }
 
 /// The chains that every Service shares, each before any that jumps to it.
@@ -141,7 +150,11 @@ impl Structure {
             edits.structure(|batch, table| batch.add_table_with(table, options.table_flags()));
             return Progress::OutOfRoom;
         }
-        for set in std::mem::take(&mut self.missing_sets) {
+        while !self.missing_sets.is_empty() {
+            if !edits.has_room(ROOM_FOR_A_STEP) {
+                return Progress::OutOfRoom;
+            }
+            let set = self.missing_sets.remove(0);
             edits.structure(|batch, table| set.write(batch, table));
         }
         delete_sets(&mut self.partial_sets, edits)

@@ -7,16 +7,18 @@ use foldhash::HashMap;
 
 use super::accounts::Counter;
 use super::addresses::SharedAddress;
-use super::affinity::sticky_port;
+use super::affinity::endpoint_id;
 use super::balancing::PoolContent;
 use super::base::register::{DROP, REJECT, TAG, extras, flag};
-use super::base::{Feature, RouteKind};
+use super::base::{Feature, KeyKind, RouteKind};
 use super::defence;
 use super::guard::{CompiledGuard, Filter, Filters, LimiterChain, OwnSets};
+use super::leases::Lease;
 use super::ruleset::Ruleset;
+use super::warming::WarmingNote;
 use crate::firewall::Guard;
 use crate::model::{Backend, Family, FrontendKey, FrontendKind, ObjectId, Protocol};
-use crate::plan::{Frontend, Plan, SlotTable};
+use crate::plan::{Affinity, Frontend, Plan, Pool, SlotTable};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Destination {
@@ -33,8 +35,7 @@ pub struct WantedFrontend {
     pub filter: Option<Arc<Filter>>,
     /// By [`RouteKind`], where it leads and the route's flags.
     pub routes: [Option<(Destination, u32)>; 2],
-    /// The sticky port and the timeout, as the register holds them.
-    pub affinity: Option<(u32, u32)>,
+    pub affinity: Option<Affinity>,
     /// As the register holds them, or zero if it has none.
     pub extras: u32,
     /// With whether it is for outsiders only.
@@ -60,6 +61,8 @@ pub struct Target {
     pub own_sets: OwnSets,
     /// Sorted.
     pub addresses: Vec<SharedAddress>,
+    /// For the pins that lead to an ejected backend. Sorted.
+    pub pin_leases: Vec<Lease>,
     pub counters: [bool; Counter::ALL.len()],
 }
 
@@ -102,19 +105,23 @@ impl Target {
             .addresses
             .extend(plan.hairpins.iter().copied().map(SharedAddress::Hairpin));
         let is_watched = |pool: &&PoolContent| {
-            ruleset.options.drops_stray_segments && pool.protocol == Protocol::Tcp
+            ruleset.options.drops_stray_segments
+                && pool.protocol == Protocol::Tcp
+                && !pool.kind.keeps_port
         };
         let backends = target
             .pools
             .iter()
             .filter(is_watched)
-            .flat_map(|pool| pool.backends.iter());
+            .flat_map(PoolContent::whole_backends);
         target
             .addresses
             .extend(backends.copied().map(SharedAddress::TcpBackend));
         let sticky = target.frontends.iter().filter(|it| it.affinity.is_some());
         let sticky = BTreeSet::from_iter(sticky.flat_map(WantedFrontend::pools).map(|it| it.1));
-        let backends = sticky.iter().flat_map(|&it| &*target.pools[it].backends);
+        let backends = sticky
+            .iter()
+            .flat_map(|&it| target.pools[it].whole_backends());
         target
             .addresses
             .extend(backends.map(|it| SharedAddress::StickyBackend(it.address)));
@@ -141,9 +148,32 @@ impl Target {
                 .map(SharedAddress::CrowdedBackend);
             target.addresses.extend(heavy.chain(relays).chain(backends));
         }
+        let warming = plan.steering.iter().flat_map(|it| &it.warming);
+        let notes = warming.map(|it| WarmingNote::new(service, it.address, it.since));
+        target.addresses.extend(notes.map(SharedAddress::Warming));
+        target.pin_leases = target.leases_of_pins();
         target.addresses.sort_unstable();
         target.addresses.dedup();
         target
+    }
+
+    fn leases_of_pins(&self) -> Vec<Lease> {
+        let mut leases = BTreeSet::new();
+        for frontend in &self.frontends {
+            let Some(affinity) = frontend.affinity else {
+                continue;
+            };
+            let pools = frontend.pools().map(|(_, index)| &self.pools[index]);
+            for pool in pools.filter(|pool| pool.whole.is_some()) {
+                let whole = pool.whole_backends().iter();
+                let ejected = whole.filter(|it| pool.backends.binary_search(it).is_err());
+                leases.extend(ejected.map(|&backend| Lease::Pin {
+                    dialled_port: frontend.key.port,
+                    endpoint: endpoint_id(backend, affinity.by_address),
+                }));
+            }
+        }
+        leases.into_iter().collect()
     }
 }
 
@@ -170,12 +200,22 @@ impl Builder<'_> {
             | set(flag::CLUSTER_IP, is_cluster_ip)
             | set(flag::HAS_EXTRAS, extras != 0);
         let cluster = (
-            self.destination(frontend, &frontend.backends, &frontend.table),
+            self.destination(
+                frontend,
+                &frontend.backends,
+                &frontend.table,
+                &frontend.whole,
+            ),
             flags,
         );
         let local = frontend.local_backends.as_ref().map(|backends| {
             (
-                self.destination(frontend, backends, &frontend.local_table),
+                self.destination(
+                    frontend,
+                    backends,
+                    &frontend.local_table,
+                    &frontend.local_whole,
+                ),
                 sticky | flag::IS_LOCAL_ROUTE,
             )
         });
@@ -212,9 +252,7 @@ impl Builder<'_> {
             extras,
             limiter: (frontend.limiter.as_ref())
                 .map(|it| (LimiterChain::compile(it, self.hashes), it.outsiders_only)),
-            affinity: frontend
-                .affinity
-                .map(|it| (sticky_port(&it), TAG | it.timeout_seconds)),
+            affinity: frontend.affinity,
         });
     }
 
@@ -223,19 +261,28 @@ impl Builder<'_> {
         frontend: &Frontend,
         backends: &Arc<[Backend]>,
         table: &Option<Arc<SlotTable>>,
+        whole: &Option<Arc<Pool>>,
     ) -> Destination {
         if backends.is_empty() {
             return Destination::Nowhere(if frontend.drops { DROP } else { REJECT });
         }
-        let family = frontend.key.family();
+        let kind = KeyKind::of(&frontend.key).pools();
         let protocol = frontend.key.protocol;
         let identity = (protocol, backends.as_ptr(), table.as_ref().map(Arc::as_ptr));
         let index = self.pools_by_identity.entry(identity).or_insert_with(|| {
+            let whole = whole.as_ref().map(|whole| PoolContent {
+                kind,
+                protocol,
+                backends: whole.backends.clone(),
+                table: whole.table.as_ref().map(|it| it.without_turns().into()),
+                whole: None,
+            });
             let content = PoolContent {
-                family,
+                kind,
                 protocol,
                 backends: backends.clone(),
                 table: table.clone(),
+                whole: whole.map(Arc::new),
             };
             *self
                 .pools_by_content

@@ -13,9 +13,9 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::net::if_::if_nametoindex;
 
 use crate::host::IPVS_DEVICE;
-use crate::model::{Family, Protocol};
+use crate::model::{Family, FrontendKey, Protocol};
 use crate::netlink::firewall::ipset::{self, Member};
-use crate::netlink::firewall::ipvs::{self, VirtualServer};
+use crate::netlink::firewall::ipvs::{self, Template, VirtualServer};
 use crate::netlink::{Header, Socket, Writer};
 
 /// Deleting a virtual server ends its connections, so they get this long to end by themselves.
@@ -108,6 +108,33 @@ fn servers(test: fn(&Claims, &VirtualServer) -> bool) -> io::Result<Vec<VirtualS
 pub fn node_port_addresses() -> io::Result<Vec<IpAddr>> {
     let servers = servers(Claims::cover_as_node_port)?;
     Ok(servers.iter().map(|it| it.address.ip()).collect())
+}
+
+/// Those of kube-proxy's virtual servers, each with its frontend.
+pub fn templates() -> io::Result<Vec<(FrontendKey, Template)>> {
+    let templates = if has_device() {
+        ipvs::templates()?
+    } else {
+        Vec::new()
+    };
+    if templates.is_empty() {
+        return Ok(Vec::new());
+    }
+    let claims = Claims::read()?;
+    let with_frontend = |template: Template| {
+        let key = FrontendKey::new(template.server.address, template.server.protocol);
+        let is_node_port = claims.cover_as_node_port(&template.server);
+        (
+            if is_node_port {
+                key.as_node_port()
+            } else {
+                key
+            },
+            template,
+        )
+    };
+    let ours = templates.into_iter().filter(|it| claims.cover(&it.server));
+    Ok(ours.map(with_frontend).collect())
 }
 
 pub fn has_device() -> bool {

@@ -25,7 +25,7 @@ use localnet::Localnet;
 pub use node_ports::LostNodePorts;
 use openings::Openings;
 pub use openings::forward_chains_that_refuse;
-pub use pins::{ForeignPin, kube_proxy_pins};
+pub use pins::{ForeignPin, PinAge, kube_proxy_pins};
 use rules::Stamp;
 pub use upkeep::Takeover;
 use watch::MARKER_TABLE;

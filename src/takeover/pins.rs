@@ -1,6 +1,6 @@
 //! Reads which backend kube-proxy has pinned each client to, under `ClientIP` affinity.
 //!
-//! Both of its modes keep one list of recent clients for each endpoint. A Service port's chain
+//! Its IPVS mode has templates. The other two keep one list of recent clients for each endpoint. A Service port's chain
 //! sends a client in such a list to the endpoint's chain, which holds the DNAT.
 
 use std::net::{IpAddr, SocketAddr};
@@ -13,7 +13,7 @@ use nix::time::{ClockId, clock_getres};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::rules::{OWN_TABLE, frontend_of_key, table};
-use crate::model::{Backend, Family, FrontendKey};
+use crate::model::{Backend, Family, FrontendKey, Span};
 use crate::netlink::Socket;
 use crate::netlink::firewall::{self, Action, ForeignRule, Iptables};
 use crate::netlink::nft::Nftables;
@@ -27,8 +27,15 @@ pub struct ForeignPin {
     pub backend: Backend,
     /// Any one frontend of the Service port, if kube-proxy's rules name one.
     pub port: Option<FrontendKey>,
+    pub age: PinAge,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PinAge {
     /// How long ago the client last connected.
-    pub idle: Duration,
+    Idle(Duration),
+    /// How long the pin has yet to last.
+    Left(Duration),
 }
 
 /// The freshest come first, since a client can be in two of a port's lists.
@@ -47,7 +54,18 @@ pub fn kube_proxy_pins() -> anyhow::Result<Vec<ForeignPin>> {
             pins.extend(found.with_context(|| format!("cannot read the rules of {iptables}"))?);
         }
     }
-    pins.sort_by_key(|pin| pin.idle);
+    let templates = super::ipvs::templates().context("cannot read the templates of IPVS")?;
+    pins.extend(
+        templates
+            .into_iter()
+            .map(|(frontend, template)| ForeignPin {
+                client: template.client,
+                backend: template.real_server.into(),
+                port: Some(frontend),
+                age: PinAge::Left(template.left),
+            }),
+    );
+    pins.sort_by_key(|pin| pin.age);
     Ok(pins)
 }
 
@@ -76,6 +94,7 @@ fn of_iptables_mode(socket: &mut Socket, iptables: Iptables) -> io::Result<Vec<F
             address: rule.destination?,
             protocol: rule.protocol?,
             port: rule.destination_port?,
+            span: Span::Declared,
         };
         Some((chain.clone(), frontend))
     };
@@ -161,7 +180,7 @@ fn follow(
                     port: endpoint.port(),
                 },
                 port: ports.get(port).copied(),
-                idle,
+                age: PinAge::Idle(idle),
             };
             pins.extend(clients(list)?.into_iter().map(pin));
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, unshare};
 
 use super::*;
-use crate::model::{FrontendKey, Protocol};
+use crate::model::{FrontendKey, Protocol, Span};
 use crate::netlink::firewall::ipvs::VirtualServer;
 
 const PROGRAMS: [&str; 4] = [
@@ -53,6 +53,7 @@ fn frontend(address: &str, port: u16) -> FrontendKey {
         address: address.parse().unwrap(),
         protocol: Protocol::Udp,
         port,
+        span: Span::Declared,
     }
 }
 
@@ -283,7 +284,8 @@ COMMIT
         assert_eq!(pin.port, Some(frontend("10.96.0.10", 53)));
         let tick = Duration::from_millis(30);
         let possible = Duration::from_millis(300) - tick..started.elapsed() + tick;
-        assert!(possible.contains(&pin.idle), "{:?}", pin.idle);
+        let is_possible = matches!(pin.age, PinAge::Idle(idle) if possible.contains(&idle));
+        assert!(is_possible, "{:?}", pin.age);
     }
 }
 

@@ -16,6 +16,7 @@ struct Rich {
     sticky: Service,
     guarded: Service,
     empty: Service,
+    ranged: Service,
 }
 
 impl Rich {
@@ -40,8 +41,12 @@ impl Rich {
             .ranges(["192.0.2.0/24"])
             .annotation("kube-sluice/source-ranges-action", "audit");
         let empty = exposed("empty", 6);
+        let ranged = (exposed("ranged", 12).affinity(600))
+            .annotation("kube-sluice/port-ranges", "7999-20000/TCP")
+            .annotation("kube-sluice/failover", "on")
+            .annotation("kube-sluice/load-balancing", "round-robin");
         files.apply(&empty);
-        for service in [&plain, &local, &sticky, &guarded, &audited] {
+        for service in [&plain, &local, &sticky, &guarded, &audited, &ranged] {
             files.apply_all(service.with_slices(["a", "b", "c"].map(|name| lab.pod(name))));
         }
         let weighted = exposed("weighted", 7);
@@ -110,6 +115,7 @@ impl Rich {
             sticky,
             guarded,
             empty,
+            ranged,
         }
     }
 
@@ -131,6 +137,8 @@ impl Rich {
                 client(1).tcp(self.empty.lb(family)).once(),
                 Outcome::Refused
             );
+            let in_range = (self.ranged.lb(family).ip(), lab::POD_PORT).into();
+            assert_eq!(client(1).tcp(in_range).pods(8).len(), 1);
             client(1).tcp(self.guarded.lb(family)).answer();
             for denied in [client(9), lab.outsider()] {
                 let probe = denied.tcp(self.guarded.lb(family));

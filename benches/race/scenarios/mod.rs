@@ -1,7 +1,9 @@
 //! Which measurements are made on which workloads.
 
+mod clients;
 mod connections;
 mod defences;
+mod failover;
 mod floods;
 mod packets;
 mod trials;
@@ -39,7 +41,9 @@ pub enum Scenario {
     Floods,
     /// The cost of SYN cookies and of limits
     Defences,
-    /// A new connection to a weighted or a hashed Service, among N/10 others
+    /// Every contestant's clients while one of ten backends dies, and the cost of watching for that
+    Failover,
+    /// A new connection under each scheduler and to a port range, among N/10 others
     Balancing,
     /// Editing a list of 5 N ranges
     LongList,
@@ -85,6 +89,7 @@ impl Bench {
             Scenario::Packets => Some(packets::run),
             Scenario::Floods => Some(floods::run),
             Scenario::Defences => Some(defences::run),
+            Scenario::Failover => Some(failover::run),
             _ => None,
         };
         if let Some(run) = with_own_stages {
@@ -148,7 +153,9 @@ fn workloads(scenario: Scenario, sizes: &[u32]) -> Vec<Workload> {
             sizes.iter().copied().map(Workload::new).collect()
         }
         Scenario::Restart | Scenario::Idle | Scenario::Churn => vec![large],
-        Scenario::Packets | Scenario::Floods | Scenario::Defences => Vec::new(),
+        Scenario::Packets | Scenario::Floods | Scenario::Defences | Scenario::Failover => {
+            Vec::new()
+        }
         Scenario::Balancing => vec![Workload::new((n / 10).max(10))],
         Scenario::LongList => vec![Workload {
             last_ranges: 5 * n,

@@ -11,6 +11,7 @@ use crate::Options;
 use crate::contestant::{Contestant, Running, Updates};
 use crate::dataplane::connections::{self, Route};
 use crate::figures::{Figure, Measure, Results, median, quantile};
+use crate::rig::lab::POD_PORT;
 use crate::rig::{Endpoint, Protocol, Service, V4};
 use crate::stage::{Edit, Medium, Source, Stage};
 use crate::store::{self, Etcd};
@@ -100,6 +101,9 @@ impl<'a> Trial<'a> {
             named("weighted", 100_002),
             named("by-source", 100_003).annotation(BALANCING, "source-hash"),
             named("by-flow", 100_004).annotation(BALANCING, "maglev"),
+            named("in-turn", 100_005).annotation(BALANCING, "round-robin"),
+            named("by-load", 100_006).annotation(BALANCING, "least-connections"),
+            named("ranged", 100_007).annotation("kube-sluice/port-ranges", "8000-20000/TCP"),
         ];
         for (index, service) in services.iter().enumerate() {
             let slice = |first: u8, weight: &str| {
@@ -116,7 +120,8 @@ impl<'a> Trial<'a> {
             stage.apply_all([slice(1, "95"), slice(6, "5"), service.json()]);
         }
         let _proxy = self.serving();
-        let targets = services.map(|service| service.cluster_ip(V4));
+        let mut targets = services.map(|service| service.cluster_ip(V4));
+        targets[6].set_port(POD_PORT);
         let backends = |target| {
             let probe = stage.lab.pod("client").client().tcp(target);
             BTreeSet::from_iter((0..50).map(|_| probe.wait_for_answer().at)).len()
@@ -134,9 +139,17 @@ impl<'a> Trial<'a> {
         });
         let (plain, ratios) = connections::compare(&routes);
         self.record(Measure::PlainConnection, plain);
-        self.record(Measure::WeightedConnection, ratios[0]);
-        self.record(Measure::SourceHashConnection, ratios[1]);
-        self.record(Measure::FlowHashConnection, ratios[2]);
+        let measures = [
+            Measure::WeightedConnection,
+            Measure::SourceHashConnection,
+            Measure::FlowHashConnection,
+            Measure::RoundRobinConnection,
+            Measure::LeastLoadedConnection,
+            Measure::RangeConnection,
+        ];
+        for (measure, ratio) in measures.into_iter().zip(ratios) {
+            self.record(measure, ratio);
+        }
     }
 
     fn list_edits(&mut self, proxy: &Running) {

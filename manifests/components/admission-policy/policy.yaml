@@ -52,6 +52,11 @@ spec:
             || key == 'kube-sluice/deny-source-ranges' && (isIP(plain) || plain.findAll(r'\S+').all(word, isCIDR(word))))
           && !(key in variables.before && variables.entries[0][key].exists(old, old.trim() == entry.trim())))})[0])
         .filter(found, found.exists(key, size(found[key]) > 0))
+  # kube-sluice reads more spellings than CEL does, so only what can be none of them is refused.
+  - name: badPeriodKeys
+    expression: >-
+      ['kube-sluice/slow-start', 'kube-sluice/drain-timeout']
+        .filter(key, key in variables.changed && !variables.now[key].matches(r'(?i)^[^-]*[1-9][0-9.,]*\s*[a-z:]'))
   - name: badListKeys
     expression: >-
       ['kube-sluice/allow-lists', 'kube-sluice/deny-lists']
@@ -95,11 +100,12 @@ spec:
   - expression: >-
       !('kube-sluice/source-ranges-ports' in variables.changed)
       || variables.now['kube-sluice/source-ranges-ports'].findAll(r'[^,\n]+').map(item, item.trim()).all(item,
-        item == '' || object.spec.?ports.orValue([]).exists(port,
+        item == '' || item.contains('/') && 'kube-sluice/port-ranges' in variables.now
+        || object.spec.?ports.orValue([]).exists(port,
           port.?name.orValue('') == item || item.matches(r'^[0-9]{1,5}$') && int(item) == port.port))
     message: >-
       metadata.annotations[kube-sluice/source-ranges-ports] must be names or numbers of the Service's
-      ports, with commas between them
+      ports, or its port ranges, with commas between them
   - expression: >-
       !('service.cilium.io/src-ranges-policy' in variables.changed)
       || variables.now['service.cilium.io/src-ranges-policy'] in ['allow', 'deny']
@@ -115,8 +121,23 @@ spec:
     message: metadata.annotations[kube-sluice/syn-cookies] must be auto, on or off
   - expression: >-
       !(variables.balancingKey in variables.changed)
-      || variables.now[variables.balancingKey] in ['random', 'source-hash', 'maglev']
-    messageExpression: "'metadata.annotations[' + variables.balancingKey + '] must be random, source-hash or maglev'"
+      || variables.now[variables.balancingKey] in ['random', 'round-robin', 'least-connections', 'source-hash', 'maglev']
+    messageExpression: "'metadata.annotations[' + variables.balancingKey + '] must be random, round-robin, least-connections, source-hash or maglev'"
+  - expression: >-
+      !('kube-sluice/failover' in variables.changed) || variables.now['kube-sluice/failover'] in ['on', 'off']
+    message: metadata.annotations[kube-sluice/failover] must be on or off
+  - expression: size(variables.badPeriodKeys) == 0
+    messageExpression: "'metadata.annotations[' + variables.badPeriodKeys[0] + '] must be a length of time, such as 30s'"
+  - expression: >-
+      !('kube-sluice/port-ranges' in variables.changed)
+      || [variables.now['kube-sluice/port-ranges'].findAll(r'[^,\n]+').filter(item, item.trim() != '')].all(items,
+        size(items) <= 16 && items.all(item,
+          item.matches(r'(?i)^\s*[0-9]{1,5}\s*(-\s*[0-9]{1,5}\s*)?/\s*(tcp|udp|sctp)\s*$')
+          && [item.findAll(r'[0-9]+').map(port, int(port))].all(ports,
+            0 < ports[0] && ports[0] <= ports[size(ports) - 1] && ports[size(ports) - 1] <= 65535)))
+    message: >-
+      metadata.annotations[kube-sluice/port-ranges] must be up to 16 ranges, such as
+      8000-20000/UDP,5060-5061/TCP
   - expression: >-
       !('kube-sluice/split' in variables.changed)
       || size(variables.shares) <= 16 && variables.shares.all(share,

@@ -52,7 +52,7 @@ impl<'a> Comparison<'a> {
 
         let mode = self.cluster.settings().source_range_mode;
         let mut differences = Differences::default();
-        let ports = sources.distinct_ports(&service.ports);
+        let ports = sources.distinct_ports(service.ports.iter());
         let served = Family::ALL
             .into_iter()
             .filter(|&it| service.cluster_ips[it].is_some());
@@ -180,7 +180,7 @@ pub fn mode_differences(objects: &[Change], settings: &Settings) -> Vec<ModeDiff
         };
         let rules = strict.firewall().source_rules(id);
         let ports = rules
-            .map(|it| it.distinct_ports(&service.ports))
+            .map(|it| it.distinct_ports(service.ports.iter().chain(strict.firewall().blocks(id))))
             .unwrap_or_default();
         for (family, kind) in eventual_frontend_kinds(service) {
             let mut by_port = ports.iter().map(|&port| {

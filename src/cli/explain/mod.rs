@@ -319,6 +319,9 @@ fn cluster_under(
         host.is_none_or(|host| host.ipv6),
         jiff::Timestamp::now(),
     );
+    if let Some(host) = host {
+        cluster.set_local_addresses(host.view().local());
+    }
     cluster.apply(objects.iter().cloned().filter_map(|change| match change {
         Change::Apply(parsed) => proxy.reading_of(parsed).map(Change::Apply),
         other => Some(other),

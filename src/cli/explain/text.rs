@@ -141,7 +141,11 @@ fn dialled(to: SocketAddr, protocol: Protocol) -> String {
 
 fn frontend(matched: &Match) -> String {
     let port = match matched.port_name.as_str() {
-        "" => String::new(),
+        "" => (matched
+            .port_range
+            .iter()
+            .map(|it| format!(", in its range {}", it.escape_debug())))
+        .collect(),
         name => format!(", port {}", quote(name)),
     };
     format!(", {} of {}{port}", matched.kind.in_words(), matched.service)
@@ -264,6 +268,10 @@ fn backends(trace: &Trace, matched: &Match) -> Vec<String> {
         }
         (Some(backend), _) => format!("this connection is hashed to {backend}"),
         (None, Pick::Random) => "one is picked at random".into(),
+        (None, Pick::RoundRobin) => "they take turns".into(),
+        (None, Pick::LeastConnections) => {
+            "one that has the fewest connections from this node".into()
+        }
         (None, _) => {
             "one is picked by a hash of the flow; --source-port and an address in --to tell which"
                 .into()
@@ -278,6 +286,13 @@ fn backends(trace: &Trace, matched: &Match) -> Vec<String> {
             None => pick,
         });
     }
+    if matched.failover && trace.backends.len() > 1 {
+        lines.push("one that stops answering is left within a second".into());
+    }
+    let slow_start = matched.slow_start_seconds;
+    lines.extend(slow_start.map(|it| format!("a new one takes {it} s to reach its full share")));
+    let drain = matched.drain_timeout_seconds;
+    lines.extend(drain.map(|it| format!("connections are reset {it} s after theirs has left")));
     if !is_even {
         let shares = trace
             .backends
@@ -317,6 +332,7 @@ fn left_out(trace: &Trace) -> impl Iterator<Item = String> {
             Exclusion::NodeHint => "hinted for other nodes",
             Exclusion::ZoneHint => "hinted for other zones",
             Exclusion::OverLimit => &format!("past the first {MOST_BACKENDS}"),
+            Exclusion::Ejected => "has stopped accepting connections from this node",
             Exclusion::ZeroWeight => "has a weight of 0",
             Exclusion::ServiceClosed => "the Service is closed",
             Exclusion::PortMissing => "its slice has no port of this name and protocol",

@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::known::Known;
 use crate::cli::repository::balancer_address::AskedAddresses;
 use crate::model::{
-    Family, FrontendKey, FrontendKind, Object, ObjectId, PortKey, Protocol, Service, ServicePort,
-    parse_address,
+    Family, FrontendKey, FrontendKind, Object, ObjectId, PortKey, Protocol, ServedRange, Service,
+    ServicePort, parse_address,
 };
-use crate::plan::Cluster;
+use crate::plan::{Cluster, Frontend, Plan};
 use crate::source::files::{Cursor, Tree};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -61,6 +61,9 @@ pub struct Place {
     protocol: Protocol,
     /// `None` for a NodePort that is still to be allocated, and where only a chart knows it.
     port: Option<u16>,
+    /// Set for a port range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    end_port: Option<u16>,
     /// `None` if only a chart knows it.
     service_port: Option<u16>,
     /// The load balancer opens its own connections to the nodes, which never see its clients.
@@ -85,7 +88,9 @@ impl fmt::Display for Place {
             (None, None) => "pending".into(),
         };
         let port = match (self.port, self.service_port) {
-            (Some(port), _) => port.to_string(),
+            (Some(port), _) => self
+                .end_port
+                .map_or(port.to_string(), |end| format!("{port}-{end}")),
             (None, Some(port)) => format!("(for {port})"),
             (None, None) => "?".into(),
         };
@@ -183,6 +188,7 @@ pub fn places(cluster: &Cluster, known: &Known, service: &Service) -> Vec<Place>
             hostname: None,
             protocol: port.protocol,
             port: number,
+            end_port: None,
             service_port,
             is_proxied: false,
             port_key: port.key(),
@@ -193,12 +199,7 @@ pub fn places(cluster: &Cluster, known: &Known, service: &Service) -> Vec<Place>
             (Door::ExternalIp, &asked.external_ips),
         ] {
             for address in addresses.iter().copied().filter(is_of_family) {
-                let key = FrontendKey {
-                    address,
-                    protocol: port.protocol,
-                    port: port.port,
-                };
-                if wins(key, door.frontend_kind()) {
+                if wins(port.at(address), door.frontend_kind()) {
                     places.push(at(door, Some(address), service_port));
                 }
             }
@@ -228,6 +229,10 @@ pub fn places(cluster: &Cluster, known: &Known, service: &Service) -> Vec<Place>
             asked.ports.iter().for_each(|port| add(family, port));
         }
     }
+    places.extend(of_ranges(cluster, (id, service), &plan, has_cluster_ips));
+    if let Some(pending) = ingresses.iter().find(|it| !it.is_proxied) {
+        places.extend(of_pending_ranges(cluster, (id, service), pending));
+    }
     // Ports whose numbers are not known all look alike.
     places.sort_unstable();
     places.dedup_by_key(|place| Place {
@@ -235,4 +240,82 @@ pub fn places(cluster: &Cluster, known: &Known, service: &Service) -> Vec<Place>
         ..place.clone()
     });
     places
+}
+
+fn in_range(
+    id: &ObjectId,
+    (kind, family): (Door, Family),
+    address: Option<IpAddr>,
+    ports: ServedRange,
+) -> Place {
+    Place {
+        service: id.clone(),
+        kind,
+        family,
+        address,
+        hostname: None,
+        protocol: ports.protocol,
+        port: Some(ports.first),
+        end_port: Some(ports.last),
+        service_port: Some(ports.first),
+        is_proxied: false,
+        port_key: (ports.protocol, ports.first),
+    }
+}
+
+fn of_ranges(
+    cluster: &Cluster,
+    (id, service): (&ObjectId, &Service),
+    plan: &Plan,
+    has_cluster_ips: bool,
+) -> Vec<Place> {
+    let place = |(frontend, ports): (&Frontend, ServedRange)| {
+        let address = Some(frontend.key.address);
+        let (door, address) = match frontend.kind {
+            FrontendKind::LoadBalancerIp => (Door::LoadBalancer, address),
+            FrontendKind::ExternalIp => (Door::ExternalIp, address),
+            FrontendKind::ClusterIp if service.is_load_balancer => {
+                (Door::ClusterIp, address.filter(|_| has_cluster_ips))
+            }
+            FrontendKind::ClusterIp | FrontendKind::NodePort => return None,
+        };
+        // Another Service's range may have taken the first ports of the block.
+        let mut blocks = cluster.firewall().blocks(id).iter();
+        let block = blocks.find(|it| it.range().contains(&frontend.key.range()))?;
+        Some(Place {
+            port_key: block.key(),
+            ..in_range(id, (door, frontend.key.family()), address, ports)
+        })
+    };
+    let of_ranges = plan
+        .joined_frontends()
+        .filter(|it| it.0.key.span.is_block());
+    of_ranges.filter_map(place).collect()
+}
+
+fn of_pending_ranges(
+    cluster: &Cluster,
+    (id, service): (&ObjectId, &Service),
+    pending: &Ingress,
+) -> Vec<Place> {
+    let guard = |block: &ServicePort| cluster.guard(id, FrontendKind::LoadBalancerIp, block.key());
+    let alike = cluster
+        .firewall()
+        .blocks(id)
+        .chunk_by(|a, b| guard(a) == guard(b));
+    let pieces =
+        Vec::from_iter(alike.flat_map(|it| ServedRange::merge(it.iter().map(ServicePort::range))));
+    let is_served = |family: &Family| {
+        service.cluster_ips[*family].is_some()
+            && pending.address.is_none_or(|it| Family::of(it) == *family)
+    };
+    let places = Family::ALL
+        .into_iter()
+        .filter(is_served)
+        .flat_map(|family| {
+            (pieces.iter()).map(move |&ports| {
+                in_range(id, (Door::LoadBalancer, family), pending.address, ports)
+            })
+        });
+    places.collect()
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::model::{Family, FrontendKey, Protocol};
+use crate::model::{Family, FrontendKey, Protocol, Span};
 
 #[derive(Debug, Clone, Copy)]
 #[repr(C)]
@@ -33,6 +33,7 @@ impl Frontend {
             address: address(self.address, self.family.into()),
             protocol: Protocol::from_number(self.protocol)?,
             port: u16::from_be_bytes(self.port),
+            span: Span::Declared,
         })
     }
 }

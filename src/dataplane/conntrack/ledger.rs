@@ -67,11 +67,14 @@ impl Served {
     }
 
     fn leads_to(&self, flow: &Flow) -> bool {
-        let server = Backend {
-            address: flow.server.ip(),
-            port: flow.server.port(),
+        let server = Backend::from(flow.server);
+        let holds = |list: &Arc<[Backend]>| match list.first() {
+            Some(first) if first.keeps_port() => {
+                server.port == flow.dialled.port()
+                    && (list.binary_search_by_key(&server.address, |it| it.address)).is_ok()
+            }
+            _ => list.binary_search(&server).is_ok(),
         };
-        let holds = |list: &Arc<[Backend]>| list.binary_search(&server).is_ok();
         holds(&self.backends) || self.local_backends.as_ref().is_some_and(holds)
     }
 }
@@ -168,7 +171,9 @@ impl Ledger {
                 handshakes: !udp && (opened || lost_backend),
                 sources: new_guard,
             };
-            let urgency = if new_guard && was_served {
+            // The SYNs that an ejected backend has swallowed are sent again within the second.
+            let is_ejection = lost_backend && frontend.has_ejections();
+            let urgency = if (new_guard && was_served) || is_ejection {
                 Urgency::Immediate
             } else if udp || opened || new_guard {
                 Urgency::Prompt
@@ -330,6 +335,13 @@ impl Ledger {
             || suspects.was_node_port_address(dialled.address)
         {
             concerns |= concerns_of(dialled.as_node_port());
+        }
+
+        if served.is_none_or(|(key, _)| key.span.is_block()) {
+            dialled
+                .blocks()
+                .into_iter()
+                .for_each(|block| concerns |= concerns_of(block));
         }
 
         let by_source = match served {

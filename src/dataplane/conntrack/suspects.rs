@@ -52,7 +52,8 @@ pub enum Urgency {
     /// cluster such a backend departs all the time, and strands a handshake only rarely.
     Leisurely,
     Prompt,
-    /// A guard or a list has changed, so a client may be connected who should not be.
+    /// A guard or a list has changed, so a client may be connected who should not be. Or a backend
+    /// has been ejected, and its clients are about to try again.
     Immediate,
 }
 

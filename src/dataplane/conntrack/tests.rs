@@ -7,7 +7,7 @@ use super::suspects::Urgency;
 use crate::firewall::fixtures::{self, guard, of_policy, ranges};
 use crate::firewall::{LinkPattern, ListState, Role, Test};
 use crate::model::Protocol::{Tcp, Udp};
-use crate::model::{Action, Backend, Family, FrontendKey, FrontendKind, PerFamily, Protocol};
+use crate::model::{Action, Backend, Family, FrontendKey, FrontendKind, PerFamily, Protocol, Span};
 use crate::netlink::conntrack::{Flow, Selection};
 use crate::plan::{Frontend, HostView, NodeRules, NodeView, OutsideLink, PodTest};
 
@@ -29,6 +29,7 @@ fn frontend(protocol: Protocol, address: &str, backends: &[&str]) -> Frontend {
         address: address.ip(),
         protocol,
         port: address.port(),
+        span: Span::Declared,
     };
     Frontend {
         serving: (protocol == Udp).then(|| backends.clone()),
@@ -73,6 +74,8 @@ fn flow(protocol: Protocol, dialled: &str, server: &str) -> Flow {
         closed: false,
         handshake: crate::flood::Handshake::Done,
         window_scale: None,
+        seen_as: "192.0.2.9:4000".parse().unwrap(),
+        assured: true,
         began_with_cookie: false,
         zone: None,
         has_reply_zone: false,

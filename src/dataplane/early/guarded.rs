@@ -23,12 +23,12 @@ pub struct GuardGroup {
 }
 
 impl GuardGroup {
-    /// A cluster IP's guard depends on the link, so it is left to nftables.
+    /// A cluster IP's guard depends on the link, so it is left to nftables, as are port ranges.
     pub fn of_plan(plan: &Plan) -> Vec<Self> {
         let exposed = plan
             .frontends
             .iter()
-            .filter(|it| it.kind != FrontendKind::ClusterIp);
+            .filter(|it| it.kind != FrontendKind::ClusterIp && !it.key.span.is_block());
         Self::gather(
             exposed
                 .filter_map(|it| Some((it.key, it.guard.clone()?)))

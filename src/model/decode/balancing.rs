@@ -2,18 +2,24 @@
 
 use super::metadata::Metadata;
 use super::reader::Reader;
-use crate::model::{DEFAULT_WEIGHT, Pick, Problem, Reason, Share, annotation, is_dns_label};
+use crate::model::{
+    DEFAULT_WEIGHT, Pick, Problem, Reason, Share, annotation, is_dns_label, parse_duration,
+};
 
 /// Each change to one of these Services is a change to the Service that is split over them.
 const MOST_SHARES: usize = 16;
+const LONGEST_PERIOD_MS: u32 = 24 * 3600 * 1000;
 
 /// `None` leaves it to the node's configuration. Our annotation wins over Cilium's.
 pub fn pick(metadata: &Metadata, reader: &mut Reader) -> Option<Pick> {
-    let choices = [
-        ("random", Pick::Random),
-        ("source-hash", Pick::SourceHash),
-        ("maglev", Pick::FlowHash),
+    let picks = [
+        Pick::Random,
+        Pick::RoundRobin,
+        Pick::LeastConnections,
+        Pick::SourceHash,
+        Pick::FlowHash,
     ];
+    let choices = picks.map(|pick| (pick.name(), pick));
     let key = first_present(
         metadata,
         [annotation::LOAD_BALANCING, annotation::CILIUM_ALGORITHM],
@@ -24,6 +30,35 @@ pub fn pick(metadata: &Metadata, reader: &mut Reader) -> Option<Pick> {
         &choices,
         (Pick::Random, "it is read as random"),
     ))
+}
+
+pub fn failover(metadata: &Metadata, reader: &mut Reader) -> Option<bool> {
+    let text = metadata.annotation(annotation::FAILOVER);
+    if text.is_absent() {
+        return None;
+    }
+    let path = annotation::path(annotation::FAILOVER);
+    reader.unquoted_switch(text, &path).or_else(|| {
+        reader.keyword(
+            text,
+            (Reason::InvalidAnnotation, &path),
+            &[("on", Some(true)), ("off", Some(false))],
+            (None, "the default applies"),
+        )
+    })
+}
+
+/// In milliseconds.
+pub fn period(metadata: &Metadata, key: &'static str, reader: &mut Reader) -> Option<u32> {
+    let text = metadata.annotation(key).written()?;
+    let period = parse_duration(text).and_then(|it| u32::try_from(it.as_millis()).ok());
+    let period = period.filter(|it| (1..=LONGEST_PERIOD_MS).contains(it));
+    if period.is_none() {
+        let message = "is not a length of time above zero and up to 24h, so it has no effect";
+        let problem = Problem::new(Reason::InvalidAnnotation, annotation::path(key), message);
+        reader.report(problem.with_value(text).with_fix("write such as 30s or 5m"));
+    }
+    period
 }
 
 pub fn weight(metadata: &Metadata, reader: &mut Reader) -> u16 {

@@ -10,6 +10,7 @@ mod list;
 mod list_names;
 mod metadata;
 mod network;
+mod port_ranges;
 mod port_sets;
 mod ranges;
 mod reader;

@@ -6,9 +6,10 @@ use std::fmt::Display;
 use serde::Deserialize;
 
 use super::field::{Field, List, Shape, Text};
+use super::port_ranges;
 use super::reader::{Reader, Reported, UnknownFields};
 use crate::model::annotation::{self, nearest};
-use crate::model::{PortRange, PortSet, Problem, Reason, ServicePort};
+use crate::model::{PortRange, PortSet, Problem, Reason, Service, ServicePort};
 
 /// Each of a Service's ports is tested against all of them. The CRD has the same limit.
 const MOST_RANGES: usize = 256;
@@ -25,7 +26,8 @@ pub struct PolicyPort {
 
 impl Shape for PolicyPort {}
 
-pub fn of_annotation(text: &Text, ports: &[ServicePort], reader: &mut Reader) -> PortSet {
+pub fn of_annotation(text: &Text, service: &Service, reader: &mut Reader) -> PortSet {
+    let ports = &service.ports;
     let path = || annotation::path(annotation::PORTS);
     if matches!(text, Field::Wrong(_)) {
         reader.tolerate(text, path());
@@ -39,7 +41,7 @@ pub fn of_annotation(text: &Text, ports: &[ServicePort], reader: &mut Reader) ->
     }
     let mut ranges = Vec::new();
     for item in &items {
-        let range = find_port(item, ports);
+        let range = find_port(item, ports).or_else(|| find_range(item, service));
         if range.is_none() {
             let fix = match nearest(item, ports.iter().map(|port| port.name.as_str())) {
                 Some(meant) => format!("write {meant}"),
@@ -67,6 +69,17 @@ fn find_port(item: &str, ports: &[ServicePort]) -> Option<PortRange> {
         first: port,
         last: port,
         protocol,
+    })
+}
+
+/// All or a part of one of the Service's port ranges, written as there.
+fn find_range(item: &str, service: &Service) -> Option<PortRange> {
+    let range = port_ranges::parse(item).ok()?;
+    let is_served = service.port_ranges.iter().any(|it| it.contains(&range));
+    is_served.then_some(PortRange {
+        first: range.first,
+        last: range.last,
+        protocol: Some(range.protocol),
     })
 }
 

@@ -10,11 +10,11 @@ use serde::Deserialize;
 use super::field::{Field, List, Shape, Text};
 use super::metadata::{Labels, Metadata};
 use super::reader::{Reader, Reported};
-use super::{Wire, balancing, flood, port_sets, ranges};
+use super::{Wire, balancing, flood, port_ranges, port_sets, ranges};
 use crate::model::annotation;
 use crate::model::{
     Family, Kind, Lapse, Object, ObjectId, OwnLimits, PerFamily, Problem, Reason, Restriction,
-    Service, ServicePort, TrafficPolicy, is_dns_label,
+    Service, ServicePort, Span, TrafficPolicy, is_dns_label,
 };
 
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -212,10 +212,14 @@ impl Document {
             hidden_clients,
             pick: balancing::pick(&self.metadata, reader),
             split: balancing::split(&self.metadata, reader),
+            failover: balancing::failover(&self.metadata, reader),
+            slow_start: balancing::period(&self.metadata, annotation::SLOW_START, reader),
+            drain_timeout: balancing::period(&self.metadata, annotation::DRAIN_TIMEOUT, reader),
+            port_ranges: port_ranges::of_annotation(&self.metadata, reader),
             lapses: reader.lapses.as_slice().into(),
         };
         let annotated = self.metadata.annotation(annotation::PORTS);
-        let guarded_ports = port_sets::of_annotation(annotated, &service.ports, reader);
+        let guarded_ports = port_sets::of_annotation(annotated, &service, reader);
         if let Some(restriction) = &mut service.restriction {
             restriction.ports = guarded_ports;
         }
@@ -356,6 +360,7 @@ impl Spec {
                 protocol,
                 port,
                 node_port,
+                span: Span::Declared,
             })
         };
         reader.each(&self.ports, "spec.ports", read).into()

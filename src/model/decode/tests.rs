@@ -306,6 +306,58 @@ fn a_switch_that_lacks_its_quotes_is_obeyed_and_reported() {
     }
 }
 
+#[test]
+fn a_bad_balancing_value_is_reported_and_the_default_applies() {
+    let read = |key: &str, value: Value| {
+        let parsed = with_annotations(json!({format!("kube-sluice/{key}"): value}));
+        (service(&parsed).clone(), parsed.problems.len())
+    };
+    for (value, meant, problems) in [
+        (json!("on"), Some(true), 0),
+        (json!("off"), Some(false), 0),
+        (json!(false), Some(false), 1),
+        (json!("never"), None, 1),
+    ] {
+        let (service, reported) = read("failover", value);
+        assert_eq!((service.failover, reported), (meant, problems));
+    }
+    for (value, meant) in [
+        (json!(" 1m30s\n"), Some(90_000)),
+        (json!("500ms"), Some(500)),
+        (json!("24h"), Some(86_400_000)),
+        (json!("25h"), None),
+        (json!("0s"), None),
+        (json!("-5s"), None),
+        (json!("30"), None),
+        (json!(30), None),
+    ] {
+        let expected = (meant, usize::from(meant.is_none()));
+        let (service, reported) = read("slow-start", value.clone());
+        assert_eq!((service.slow_start, reported), expected, "{value}");
+        let (service, reported) = read("drain-timeout", value);
+        assert_eq!((service.drain_timeout, reported), expected);
+    }
+    let too_many = Vec::from_iter((1..=17).map(|it| format!("{}/UDP", 2 * it))).join(",");
+    for (value, meant, problems) in [
+        (
+            "8000-20000/UDP,5060-5061/TCP",
+            "5060-5061/TCP 8000-20000/UDP",
+            0,
+        ),
+        (" 10 - 20 / udp,\r\n21/UDP, 15-18/UDP,", "10-21/UDP", 0),
+        (
+            "10-20,20-10/TCP,0-5/TCP,1-65536/TCP,1-2/ICMP,7-9/SCTP",
+            "7-9/SCTP",
+            5,
+        ),
+        (&too_many, "", 1),
+    ] {
+        let (service, reported) = read("port-ranges", json!(value));
+        let ranges = Vec::from_iter(service.port_ranges.iter().map(ToString::to_string));
+        assert_eq!((ranges.join(" ").as_str(), reported), (meant, problems));
+    }
+}
+
 fn slice() -> Value {
     json!({
         "metadata": {"name": "s", "labels": {"kubernetes.io/service-name": "web"}},

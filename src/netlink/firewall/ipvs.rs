@@ -1,6 +1,8 @@
-//! Lists and deletes IPVS virtual servers. Attribute numbers are those of `linux/ip_vs.h`.
+//! Lists and deletes IPVS virtual servers, and reads their affinity. Attribute numbers are those of `linux/ip_vs.h`.
 
+use std::io::BufRead;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
 use std::{fs, io};
 
 use netlink_sys::protocols::NETLINK_GENERIC;
@@ -44,14 +46,66 @@ fn parse(listing: &str) -> Vec<VirtualServer> {
 /// An IPv4 address and every port are in hexadecimal.
 fn parse_server(protocol: &str, address: &str) -> Option<VirtualServer> {
     let (address, port) = address.rsplit_once(':')?;
-    let address: IpAddr = match address.strip_prefix('[') {
-        Some(address) => address.strip_suffix(']')?.parse().ok()?,
-        None => Ipv4Addr::from_bits(u32::from_str_radix(address, 16).ok()?).into(),
-    };
     Some(VirtualServer {
         protocol: Protocol::ALL.into_iter().find(|it| it.name() == protocol)?,
-        address: SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?),
+        address: parse_end(address.trim_matches(['[', ']']), port)?,
         open_connections: 0,
+    })
+}
+
+fn parse_end(address: &str, port: &str) -> Option<SocketAddr> {
+    let address: IpAddr = match address.contains(':') {
+        true => address.parse().ok()?,
+        false => Ipv4Addr::from_bits(u32::from_str_radix(address, 16).ok()?).into(),
+    };
+    Some(SocketAddr::new(
+        address,
+        u16::from_str_radix(port, 16).ok()?,
+    ))
+}
+
+/// A persistent virtual server's bond of a client to a real server.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Template {
+    pub client: IpAddr,
+    pub server: VirtualServer,
+    pub real_server: SocketAddr,
+    pub left: Duration,
+}
+
+pub fn templates() -> io::Result<Vec<Template>> {
+    let listing = match fs::File::open("/proc/thread-self/net/ip_vs_conn") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        listing => io::BufReader::new(listing?),
+    };
+    let lines = listing.lines();
+    lines
+        .filter_map(|line| line.map(|it| parse_template(&it)).transpose())
+        .collect()
+}
+
+/// A template is listed among the connections, with the client's port zero.
+fn parse_template(line: &str) -> Option<Template> {
+    let [
+        protocol,
+        client,
+        "0000",
+        to,
+        port,
+        real,
+        real_port,
+        _state,
+        seconds,
+        ..,
+    ] = line.split_whitespace().collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    Some(Template {
+        client: parse_end(client, "0")?.ip(),
+        server: parse_server(protocol, &format!("{to}:{port}"))?,
+        real_server: parse_end(real, real_port)?,
+        left: Duration::from_secs(seconds.parse().ok()?),
     })
 }
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use etherparse::LaxIpSlice;
 
-use crate::model::{FrontendKey, Protocol};
+use crate::model::{FrontendKey, Protocol, Span};
 use crate::netlink::log::LoggedPacket;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +45,7 @@ impl Sighting {
                     address: packet.destination_addr(),
                     protocol,
                     port,
+                    span: Span::Declared,
                 }),
             way: logged.input_link.map_or(Way::FromTheNode, Way::Link),
         })

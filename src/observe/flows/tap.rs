@@ -89,7 +89,10 @@ impl Tap {
                 batch.add_rule(table, FILTER_CHAIN, &start.goto(COPY_CHAIN));
                 continue;
             };
-            for kind in KeyKind::both(family) {
+            for kind in KeyKind::of_family(family) {
+                if !frontends.iter().any(|it| KeyKind::of(it) == kind) {
+                    continue;
+                }
                 let set = kind.frontends();
                 batch.add_set(table, &set, &kind.fields(), SetKind::Plain);
                 for frontend in frontends.iter().filter(|it| KeyKind::of(it) == kind) {

@@ -9,7 +9,7 @@ use super::registry::IP_FAMILY;
 use crate::model::{Family, ObjectId};
 use crate::observe::readings::Snapshot;
 use crate::observe::{Denials, FloodCounts, Observer, Traffic};
-use crate::plan::Shedding;
+use crate::plan::{Ailment, Shedding};
 
 pub fn write(observer: &Observer, out: &mut dyn Write) -> io::Result<()> {
     let readings = observer.readings.snapshot();
@@ -17,6 +17,7 @@ pub fn write(observer: &Observer, out: &mut dyn Write) -> io::Result<()> {
     traffic(out, &readings, "audited", |all| all.audited)?;
     restrictions(out, observer)?;
     connections(out, observer, &readings)?;
+    steering(out, observer)?;
     floods(out, observer)?;
     flood_counts(out, &readings)
 }
@@ -101,6 +102,49 @@ fn connections(out: &mut dyn Write, observer: &Observer, readings: &Snapshot) ->
     for (service, _) in observer.services().filter(|(_, state)| state.has_affinity) {
         let refused = all_counts.get(&service).map_or(0, |it| it.pins_refused);
         metric.sample(&service, None, refused)?;
+    }
+    Ok(())
+}
+
+fn steering(out: &mut dyn Write, observer: &Observer) -> io::Result<()> {
+    let steered = observer
+        .services()
+        .filter_map(|(id, it)| Some((id, it.steering?)));
+    let steered = Vec::from_iter(steered);
+
+    let help = "A Service's backends that are ejected, warming up or draining on this node.";
+    let mut metric = Metric::new(out, "sluice_service_backends", "gauge", help);
+    for (service, it) in &steered {
+        for (state, count) in [
+            ("ejected", it.ejected),
+            ("warming", it.warming),
+            ("draining", it.draining),
+        ] {
+            metric.sample(service, Some(("state", state)), count)?;
+        }
+    }
+
+    let help = "Times that a backend of a Service was ejected.";
+    let mut metric = Metric::new(out, "sluice_service_ejections_total", "counter", help);
+    for (service, it) in &steered {
+        for cause in Ailment::ALL {
+            metric.sample(
+                service,
+                Some(("cause", cause.name())),
+                it.ejections[cause as usize],
+            )?;
+        }
+    }
+
+    let help = "Connections that were ended when their endpoint's drain timeout ran out.";
+    let mut metric = Metric::new(
+        out,
+        "sluice_service_drained_connections_total",
+        "counter",
+        help,
+    );
+    for (service, it) in &steered {
+        metric.sample(service, None, it.drained_connections)?;
     }
     Ok(())
 }

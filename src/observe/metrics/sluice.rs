@@ -7,6 +7,7 @@ use prometheus::{Histogram, IntCounterVec, IntGauge, IntGaugeVec, Result, expone
 use super::registry::{Registry, sole};
 use crate::firewall::SourceRangeMode;
 use crate::observe::{EarlyDropKind, Observer, RepairCause, Totals, lock, logging};
+use crate::plan::Ailment;
 
 pub struct SluiceMetrics {
     pub services: IntGauge,
@@ -18,6 +19,7 @@ pub struct SluiceMetrics {
     pub lost_resources: IntGaugeVec,
     pub commit_duration: Histogram,
     pub repairs: IntCounterVec,
+    pub ejections: IntCounterVec,
     pub kube_proxy_running: IntGauge,
     pub unbound_health_check_ports: IntGauge,
     pub conntrack_entries: IntGauge,
@@ -42,6 +44,11 @@ impl SluiceMetrics {
         // A series that first appears at 1 shows no increase, and so would raise no alert.
         for cause in RepairCause::ALL {
             repairs.with_label_values(&[cause.name()]);
+        }
+        let help = "Times that a backend was ejected, over all Services.";
+        let ejections = registry.counters("sluice_ejections_total", &["cause"], help)?;
+        for cause in Ailment::ALL {
+            ejections.with_label_values(&[cause.name()]);
         }
 
         Ok(Self {
@@ -72,6 +79,7 @@ impl SluiceMetrics {
                 "From sending a transaction to the kernel's acknowledgement.",
             )?),
             repairs,
+            ejections,
             kube_proxy_running: registry.gauge(
                 "sluice_kube_proxy_running",
                 "1 while kube-proxy runs on this node too.",

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use foldhash::HashSet;
 
 use crate::flood::Handshake;
-use crate::model::{Family, FrontendKey, Protocol, source_of};
+use crate::model::{Backend, Family, FrontendKey, Protocol, source_of};
 use crate::netlink::conntrack::{Conntrack, Flow, Selection};
 use crate::observe::clients::{ClientTally, TopClient};
 use crate::observe::lock;
@@ -22,11 +22,9 @@ static DUMPING: Mutex<()> = Mutex::new(());
 pub fn count(plan: &Plan, node: &NodeView) -> io::Result<(Vec<BackendConnections>, ClientTally)> {
     let _turn = lock(&DUMPING);
     let frontends: HashSet<FrontendKey> = plan.frontends.iter().map(|it| it.key).collect();
-    let is_to_service = |flow: &Flow| {
+    let frontend_of = |flow: &Flow| {
         let dialled = FrontendKey::new(flow.dialled, flow.protocol);
-        dialled
-            .resolve(&node.node_port_addresses, |key| frontends.get(&key))
-            .is_some()
+        dialled.resolve(&node.node_port_addresses, |key| frontends.get(&key))
     };
 
     let mut backends = current_backends(plan);
@@ -34,10 +32,16 @@ pub fn count(plan: &Plan, node: &NodeView) -> io::Result<(Vec<BackendConnections
     let mut conntrack = Conntrack::open()?;
     for family in Family::ALL {
         conntrack.for_each(family, Selection::Translated, |flow| {
-            if flow.is_translated() && !flow.closed && is_to_service(&flow) {
-                let former = BackendConnections::idle(flow.server, flow.protocol, false);
+            if let Some(frontend) =
+                frontend_of(&flow).filter(|_| flow.is_translated() && !flow.closed)
+            {
+                let mut server = flow.server;
+                if frontend.span.is_block() {
+                    server.set_port(Backend::SAME_PORT);
+                }
+                let former = BackendConnections::idle(server, flow.protocol, false);
                 backends
-                    .entry((flow.server, flow.protocol))
+                    .entry((server, flow.protocol))
                     .or_insert(former)
                     .open += 1;
                 clients.add(client_of(&flow, node));

@@ -205,7 +205,9 @@ impl Rules {
         let node = view.node();
         let owner = |key| {
             let service = view.cluster().winner(&key)?;
-            Some((Arc::new(service.clone()), key, view.acknowledged(service)?))
+            let plan = view.acknowledged(service)?;
+            let has_it = plan.frontends.iter().any(|it| it.key == key);
+            has_it.then(|| (Arc::new(service.clone()), key, plan))
         };
         let resolve = |it: FrontendKey| Some((it, it.resolve(&node.node_port_addresses, owner)?));
         Self {

@@ -18,7 +18,7 @@ use crate::observe::readings::Snapshot;
 use crate::observe::report::{BackendConnections, Query, Report, ServiceReport};
 use crate::observe::status::ServiceStatus;
 use crate::observe::view::{Unanswered, View};
-use crate::plan::Plan;
+use crate::plan::{Plan, Steering};
 
 /// The most Services that one question asks the sync loop for.
 const PAGE: usize = 256;
@@ -147,6 +147,10 @@ impl Services<'_> {
                 namespace: report.status.namespace,
                 name: report.status.name,
                 flood: report.status.flood,
+                steering: Steering {
+                    ejected: report.status.steering.ejected,
+                    ..Steering::default()
+                },
                 ..ServiceStatus::default()
             };
         }

@@ -4,6 +4,7 @@ mod hashed;
 mod jhash;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod weighted;
 
 use std::net::{IpAddr, SocketAddr};
@@ -19,16 +20,27 @@ const LONGEST_TABLE: usize = 1 << 16;
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct SlotTable {
     pub pick: Pick,
-    /// The length is a power of two from 2 to 65,536.
+    /// The length is a power of two from 2 to 65,536, or zero beside `turns`.
     pub slots: Box<[Option<Backend>]>,
+    /// One round of round robin. The slots then serve only where no turn can be taken, as under
+    /// SYN cookies.
+    pub turns: Box<[Backend]>,
 }
 
 impl SlotTable {
+    pub fn without_turns(&self) -> Self {
+        Self {
+            pick: self.pick,
+            slots: self.slots.clone(),
+            turns: Box::default(),
+        }
+    }
+
     /// The backend that the kernel's hash gives a connection. `None` for a random pick.
     pub fn backend_for(&self, source: SocketAddr, to: FrontendKey) -> Option<Backend> {
         let mut key = octets(source.ip());
         match self.pick {
-            Pick::Random => return None,
+            Pick::Random | Pick::RoundRobin | Pick::LeastConnections => return None,
             Pick::SourceHash => {}
             Pick::FlowHash => {
                 // Each field fills whole 32-bit registers. `nft` has too few of them for two IPv6
@@ -48,12 +60,18 @@ impl SlotTable {
     /// The part of all new connections that each of `backends` gets.
     pub fn shares(&self, backends: &[Backend]) -> Vec<f64> {
         let mut counts = HashMap::<Option<Backend>, f64>::default();
-        for &slot in &self.slots {
+        let turns = Vec::from_iter(self.turns.iter().copied().map(Some));
+        let slots = if turns.is_empty() {
+            &self.slots[..]
+        } else {
+            &turns
+        };
+        for &slot in slots {
             *counts.entry(slot).or_default() += 1.0;
         }
         let count = |slot| counts.get(&slot).copied().unwrap_or(0.0);
         let drawn = count(None) / backends.len() as f64;
-        let share = |&backend| (count(Some(backend)) + drawn) / self.slots.len() as f64;
+        let share = |&backend| (count(Some(backend)) + drawn) / slots.len() as f64;
         backends.iter().map(share).collect()
     }
 }
@@ -103,11 +121,24 @@ pub fn fill(
     if length == 0 {
         return None;
     }
-    if pick == Pick::Random {
+    if !pick.is_hash() {
         return weighted.then(|| weighted::fill(weights, length));
     }
     let keyed = Vec::from_iter(keys(backends).zip(weights.iter().copied()));
     Some(hashed::fill(&keyed, length).into_iter().map(Some).collect())
+}
+
+/// Gives each turn of a round the index of its backend. One backend needs no turns.
+pub fn turns(weights: &[u64]) -> Vec<u32> {
+    match weights.len() {
+        0 | 1 => Vec::new(),
+        backends => turns::fill(weights, longest_round(backends)),
+    }
+}
+
+/// Of unequal weights. Rounding can add a turn for each backend.
+pub fn longest_round(backends: usize) -> usize {
+    Resolution::Coarse.length(backends, true)
 }
 
 /// A key leaves out the port, so that a client gets the same pod on every port of a Service.

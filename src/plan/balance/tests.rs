@@ -1,6 +1,7 @@
 use std::net::Ipv4Addr;
 
 use super::*;
+use crate::model::Span;
 
 fn backends(count: u32) -> Vec<Backend> {
     let backend = |number| Backend {
@@ -14,7 +15,11 @@ fn table(pick: Pick, resolution: Resolution, backends: &[Backend], weights: &[u6
     let indexes = fill(pick, resolution, backends, weights).unwrap();
     let backend = |index: Option<u32>| Some(backends[index? as usize]);
     let slots = indexes.into_iter().map(backend).collect();
-    SlotTable { pick, slots }
+    SlotTable {
+        turns: Box::default(),
+        pick,
+        slots,
+    }
 }
 
 fn hashed(backends: &[Backend]) -> SlotTable {
@@ -107,6 +112,7 @@ fn a_client_hashes_to_the_same_backend_in_every_release() {
         address: [10, 96, 0, 1].into(),
         protocol: crate::model::Protocol::Tcp,
         port: 80,
+        span: Span::Declared,
     };
     let backends = backends(10);
     let mut weights = vec![100; 10];

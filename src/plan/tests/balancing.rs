@@ -201,3 +201,79 @@ fn a_selector_limits_which_services_are_counted() {
         [true, false]
     );
 }
+
+#[test]
+fn a_round_gives_each_backend_exactly_its_weight_and_spreads_its_turns() {
+    let web = annotated(
+        service("web", 1, &[]),
+        "kube-sluice/load-balancing",
+        "round-robin",
+    );
+    let cluster = cluster([
+        apply(Kind::Service, &web),
+        weighted(pods("a", "web", [1]), "500"),
+        weighted(pods("b", "web", [2, 3]), "200"),
+    ]);
+    let table = cluster.plan(&id("web")).frontends.remove(0).table.unwrap();
+    let turns = Vec::from_iter(
+        table
+            .turns
+            .iter()
+            .map(|it| it.address.to_string().pop().unwrap()),
+    );
+    assert_eq!(String::from_iter(turns), "123111231");
+}
+
+#[test]
+fn past_its_budget_round_robin_is_random_and_says_so() {
+    let mut changes = Vec::new();
+    for number in 0..520 {
+        let name = format!("s{number:03}");
+        let mut object = annotated(
+            service(&name, 1, &[]),
+            "kube-sluice/load-balancing",
+            "round-robin",
+        );
+        object["spec"]["clusterIPs"] =
+            json!([format!("10.96.{}.{}", number / 200, 1 + number % 200)]);
+        changes.extend([
+            apply(Kind::Service, &object),
+            apply(Kind::EndpointSlice, &pods(&name, &name, 1..=3)),
+        ]);
+    }
+    let cluster = cluster(changes);
+    let outcome = |name| {
+        (
+            cluster.plan(&id(name)).frontends[0].table.is_some(),
+            reasons(&cluster, &id(name)),
+        )
+    };
+    assert_eq!(outcome("s511"), (true, vec![]));
+    assert_eq!(outcome("s512"), (false, vec![Reason::BalancingDegraded]));
+}
+
+#[test]
+fn under_a_split_an_ejected_backend_leaves_its_share_to_its_own_service() {
+    let web = annotated(
+        service("web", 1, &[]),
+        "kube-sluice/split",
+        "stable=90,canary=10",
+    );
+    let mut cluster = cluster([
+        apply(Kind::Service, &web),
+        apply(Kind::EndpointSlice, &pods("a", "stable", [1, 2])),
+        apply(Kind::EndpointSlice, &pods("b", "canary", [3])),
+    ]);
+    let ejection = Ejection {
+        backend: "10.1.0.1:8080".parse().unwrap(),
+        cause: Ailment::Silent,
+        since: jiff::Timestamp::UNIX_EPOCH,
+        on_trial: false,
+    };
+    let steering = Steering {
+        ejected: vec![ejection],
+        ..Steering::default()
+    };
+    cluster.set_steering(&id("web").into(), steering);
+    assert_eq!(shares(&cluster), [(2, 90), (3, 10)]);
+}

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use super::fixtures::{NODE, apply, id, node, service, slice};
 use super::*;
 use crate::firewall::{Arrival, Client, Outcome, SourceRangeMode};
-use crate::model::{Backend, Change, Family, FrontendKey, FrontendKind, Kind, Protocol, Reason};
+use crate::model::{
+    Backend, Change, Family, FrontendKey, FrontendKind, Kind, Protocol, Reason, Span,
+};
 
 const SHARED: &str = "203.0.113.1";
 
@@ -133,6 +135,7 @@ fn a_shared_frontend_goes_to_the_stronger_kind_then_the_older_then_the_first_nam
         address: SHARED.parse().unwrap(),
         protocol: Protocol::Tcp,
         port: 80,
+        span: Span::Declared,
     };
     let mut cluster = cluster([
         claimant("external", 1, 2000, false),

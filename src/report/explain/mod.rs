@@ -118,7 +118,7 @@ pub fn explain(
         from_range,
         to: socket(to),
         protocol: to.protocol,
-        other_frontends: neighbours(cluster, &tracer, to, &trace),
+        other_frontends: neighbours(cluster, &tracer, to),
         problems: problems(cluster, &tracer, to, &trace),
         assumptions: assumptions(cluster, (node_name, node), request, to, &trace),
         trace,
@@ -172,14 +172,6 @@ impl RangeDivision {
     }
 }
 
-/// The frontend that `to` comes to, which for a NodePort is on no address.
-fn matched_key(to: FrontendKey, trace: &Trace) -> FrontendKey {
-    match &trace.frontend {
-        Some(it) if it.kind == FrontendKind::NodePort => to.as_node_port(),
-        _ => to,
-    }
-}
-
 /// Those of the Service that claims the frontend, of its slices and policies, and of the node.
 fn problems(cluster: &Cluster, tracer: &Tracer, to: FrontendKey, trace: &Trace) -> Vec<Problem> {
     let within = |place: String| {
@@ -189,7 +181,8 @@ fn problems(cluster: &Cluster, tracer: &Tracer, to: FrontendKey, trace: &Trace) 
         }
     };
     let mut problems = Vec::new();
-    if let Some(id) = cluster.winner(&matched_key(to, trace)) {
+    let claimed = [tracer.matched(to).unwrap_or(to), to.blocks()[0]];
+    if let Some(id) = claimed.iter().find_map(|key| cluster.winner(key)) {
         let plan = tracer.plan(id).unwrap_or_default();
         problems.extend(plan.problems.iter().cloned());
         for (slice, stored) in cluster.slice_objects(id) {
@@ -224,17 +217,16 @@ fn socket(key: FrontendKey) -> SocketAddr {
     SocketAddr::new(key.address, key.port)
 }
 
-fn neighbours(
-    cluster: &Cluster,
-    tracer: &Tracer,
-    to: FrontendKey,
-    trace: &Trace,
-) -> Vec<Neighbour> {
-    let matched = matched_key(to, trace);
-    let mut near: BTreeSet<FrontendKey> = match trace.frontend.as_ref().and(tracer.owner(matched)) {
-        Some((id, port)) => (tracer.frontends(id, port).into_iter())
+fn neighbours(cluster: &Cluster, tracer: &Tracer, to: FrontendKey) -> Vec<Neighbour> {
+    let matched = tracer.matched(to);
+    let owner = matched.and_then(|key| match key.span.is_block() {
+        true => tracer.owner(to.blocks()[0]),
+        false => tracer.owner(key),
+    });
+    let mut near: BTreeSet<FrontendKey> = match owner {
+        Some((id, port)) => (tracer.frontends(id, &port).into_iter())
             .map(|(key, _)| key)
-            .filter(|key| *key != matched)
+            .filter(|key| Some(*key) != matched)
             .collect(),
         None => (cluster.service_ids().filter_map(|id| cluster.service(id)))
             .flat_map(|service| keys_at(service, to.address))
@@ -259,12 +251,10 @@ fn neighbours(
 fn keys_at(service: &Service, address: IpAddr) -> impl Iterator<Item = FrontendKey> {
     let addresses = claims::addresses(service, Family::of(address));
     let has_address = addresses.iter().any(|&(it, _)| it == address);
-    let ports = if has_address { &service.ports[..] } else { &[] };
-    ports.iter().map(move |it| FrontendKey {
-        address,
-        protocol: it.protocol,
-        port: it.port,
-    })
+    let ports = service.ports.iter().map(|it| it.key());
+    let ports = ports.chain(service.port_ranges.iter().map(|it| (it.protocol, it.first)));
+    (ports.filter(move |_| has_address))
+        .map(move |(protocol, port)| FrontendKey::new((address, port).into(), protocol))
 }
 
 /// What could not be known, and the option that would tell it.

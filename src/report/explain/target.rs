@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    FrontendKey, FrontendKind, Kind, ObjectId, Protocol, Service, ServicePort, is_dns_label,
+    FrontendKey, FrontendKind, Kind, ObjectId, Protocol, Service, ServicePort, Span, is_dns_label,
     parse_address, quote,
 };
 use crate::plan::Cluster;
@@ -84,6 +84,7 @@ impl FromStr for Target {
                 address,
                 protocol: protocol.unwrap_or(Protocol::Tcp),
                 port: port.ok_or("the port must be a number from 1 to 65535")?,
+                span: Span::Declared,
             }));
         }
         let (namespace, name) = host.split_once('/').unzip();
@@ -139,7 +140,7 @@ impl Named {
     ) -> anyhow::Result<FrontendKey> {
         let id = self.id(default_namespace);
         let port = self.port(&id, served(cluster, &id)?)?;
-        let frontends = tracer.frontends(&id, port);
+        let frontends = tracer.frontends(&id, &port);
         let family = tracer.family();
         let Some(&cluster_ip) = frontends.first() else {
             bail!("Service {id} has no {family} address, and --from is {family}");
@@ -157,7 +158,7 @@ impl Named {
         Ok(key)
     }
 
-    fn port<'a>(&self, id: &ObjectId, service: &'a Service) -> anyhow::Result<&'a ServicePort> {
+    fn port(&self, id: &ObjectId, service: &Service) -> anyhow::Result<ServicePort> {
         let fits = |port: &&ServicePort| {
             let named = |text: &str| port.name == text || text.parse() == Ok(port.port);
             self.port.as_deref().is_none_or(named)
@@ -167,12 +168,24 @@ impl Named {
         let one_number = fitting.windows(2).all(|two| two[0].port == two[1].port);
         // TCP sorts first.
         let best = fitting.iter().min_by_key(|port| port.protocol);
-        best.copied().filter(|_| one_number).with_context(|| {
+        let in_range = || {
+            let number = self.port.as_deref()?.parse().ok()?;
+            let mut ranges = service.port_ranges.iter();
+            let range = ranges.find(|it| {
+                (it.first..=it.last).contains(&number)
+                    && self.protocol.is_none_or(|wanted| wanted == it.protocol)
+            })?;
+            Some(ServicePort::in_range(range.protocol, number))
+        };
+        let declared = best.filter(|_| one_number).map(|&port| port.clone());
+        declared.or_else(in_range).with_context(|| {
             let describe = |port: &ServicePort| match port.name.as_str() {
                 "" => format!("{}/{}", port.port, port.protocol),
                 name => format!("{}/{} ({})", port.port, port.protocol, quote(name)),
             };
-            let ports: Vec<_> = service.ports.iter().map(describe).collect();
+            let ports: Vec<_> = (service.ports.iter().map(describe))
+                .chain(service.port_ranges.iter().map(ToString::to_string))
+                .collect();
             if ports.is_empty() {
                 format!("Service {id} has no valid port")
             } else {

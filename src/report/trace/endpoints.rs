@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Backend, Endpoint, Family, ObjectId, Placement, ServicePort};
-use crate::plan::Cluster;
+use crate::model::{Backend, Endpoint, Family, ObjectId, Placement, Protocol, ServicePort};
 use crate::plan::selection::{Candidate, Hints};
+use crate::plan::{Cluster, Plan};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Excluded {
@@ -30,6 +30,8 @@ pub enum Exclusion {
     ZoneHint,
     OverLimit,
     ZeroWeight,
+    /// It has stopped answering this node, or refuses every connection.
+    Ejected,
     /// The Service is past a limit, or the kernel refused it.
     ServiceClosed,
     PortMissing,
@@ -43,7 +45,7 @@ pub(super) fn excluded(
     port: &ServicePort,
     family: Family,
     local_only: bool,
-    is_closed: bool,
+    plan: &Plan,
     chosen: &[Backend],
 ) -> Vec<Excluded> {
     let candidates = cluster.candidates(service, port, family);
@@ -55,8 +57,13 @@ pub(super) fn excluded(
     } else {
         Hints::in_force(&candidates, cluster.node().zone.as_deref())
     };
+    let is_ejected = |backend: Backend| {
+        let mut ejected = plan.steering.iter().flat_map(|it| &it.ejected);
+        ejected.any(|it| Backend::from(it.backend) == backend)
+    };
     let why = |candidate: &Candidate| match *candidate.endpoint {
-        _ if is_closed => Exclusion::ServiceClosed,
+        _ if plan.closed => Exclusion::ServiceClosed,
+        _ if port.protocol == Protocol::Tcp && is_ejected(candidate.backend) => Exclusion::Ejected,
         _ if candidate.weight == 0 => Exclusion::ZeroWeight,
         Endpoint {
             placement: Placement::OtherNode,
@@ -80,7 +87,7 @@ pub(super) fn excluded(
     };
     let passed_over = left.into_iter().map(|candidate| Excluded {
         address: candidate.backend.address,
-        port: Some(candidate.backend.port),
+        port: Some(candidate.backend.reached_by(port.port).port()),
         reason: why(candidate),
     });
 

@@ -93,6 +93,16 @@ pub struct Match {
     pub local_only: bool,
     pub affinity_seconds: Option<u32>,
     pub balancing: Pick,
+    /// The range that the port is in, unless it is a declared one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port_range: Option<String>,
+    /// A backend that stops answering is left.
+    #[serde(default)]
+    pub failover: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slow_start_seconds: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain_timeout_seconds: Option<f64>,
     /// The backend that the hash gives this client, if enough of the connection is known.
     pub hashed_to: Option<SocketAddr>,
     /// A pod's connection would be treated otherwise than another's.

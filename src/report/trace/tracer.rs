@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use super::{Cause, Choice, Fate, Masquerade, Match, Origin, SourceCheck, Trace, endpoints};
 use crate::firewall::{AppliedLimit, Arrival, Client, Ground};
 use crate::model::{
-    AddressSet, Backend, Family, FrontendKey, FrontendKind, ObjectId, Pick, Placement, Ranges,
-    ServicePort, TrafficPolicy,
+    AddressSet, Family, FrontendKey, FrontendKind, ObjectId, Pick, Placement, Protocol, Ranges,
+    ServicePort, Span, TrafficPolicy,
 };
 use crate::plan::{Cluster, Frontend, NodeView, Plan, PodTest, claims};
 
@@ -133,12 +133,24 @@ impl<'a> Tracer<'a> {
     pub fn frontends(&self, id: &ObjectId, port: &ServicePort) -> Vec<(FrontendKey, FrontendKind)> {
         let service = self.cluster.service(id);
         let addresses = service.map_or(Vec::new(), |it| claims::addresses(it, self.family()));
-        claims::port_frontends(&addresses, port, self.family()).collect()
+        let dialled = |(key, kind): (FrontendKey, _)| {
+            (
+                FrontendKey {
+                    span: Span::Declared,
+                    ..key
+                },
+                kind,
+            )
+        };
+        (claims::port_frontends(&addresses, port, self.family()).map(dialled)).collect()
     }
 
     /// The Service and the port that have a frontend.
-    pub fn owner(&self, key: FrontendKey) -> Option<(&'a ObjectId, &'a ServicePort)> {
+    pub fn owner(&self, key: FrontendKey) -> Option<(&'a ObjectId, ServicePort)> {
         let id = self.cluster.winner(&key)?;
+        if key.span.is_block() {
+            return Some((id, ServicePort::in_range(key.protocol, key.port)));
+        }
         let port = self.cluster.service(id)?.ports.iter().find(|port| {
             let number = if key.is_node_port() {
                 port.node_port
@@ -147,7 +159,12 @@ impl<'a> Tracer<'a> {
             };
             (port.protocol, number) == (key.protocol, Some(key.port))
         });
-        Some((id, port?))
+        Some((id, port?.clone()))
+    }
+
+    /// The frontend that the kernel has for it.
+    pub fn matched(&self, to: FrontendKey) -> Option<FrontendKey> {
+        Some(self.dialled(to)?.frontend().key)
     }
 
     pub fn family(&self) -> Family {
@@ -189,7 +206,10 @@ impl<'a> Tracer<'a> {
         if to.address.is_loopback() && !self.is_from_node() {
             return None;
         }
-        to.resolve(&self.node.node_port_addresses, |key| self.served(key))
+        to.resolve(&self.node.node_port_addresses, |key| {
+            self.served(key)
+                .filter(|_| !(key.span.is_block() && self.is_own(key.address)))
+        })
     }
 
     fn unserved(&self, to: FrontendKey) -> Trace {
@@ -216,9 +236,15 @@ impl<'a> Tracer<'a> {
 
     fn route(&self, served: &Served, to: FrontendKey) -> Trace {
         let (id, frontend) = (served.service, served.frontend());
-        let (service, port) = (self.cluster.service(id))
+        let (service, mut port) = (self.cluster.service(id))
             .zip(self.owner(frontend.key).map(|(_, port)| port))
             .expect("the winner of a frontend has a port that claims it");
+        let in_range = port.span.is_block();
+        if in_range {
+            port.port = to.port;
+        }
+        let mut ranges = service.port_ranges.iter().filter(|_| in_range);
+        let port_range = ranges.find(|it| it.contains(&port.range()));
         let from_pod = self.is_from_pod();
         let to_cluster_ip = self.is_cluster_ip(frontend.key.address);
         // The node itself, like a pod, is let off an external `Local` policy.
@@ -245,7 +271,9 @@ impl<'a> Tracer<'a> {
             None => vec![1.0 / backends.len() as f64; backends.len()],
         };
         let choices = backends.iter().zip(shares);
-        let choices = Vec::from_iter(choices.map(|(&it, share)| self.choice(it, mark, share)));
+        let choices = Vec::from_iter(
+            choices.map(|(&it, share)| self.choice(it.reached_by(to.port), mark, share)),
+        );
         let hashed_to = table.as_ref().and_then(|table| {
             let source_port = match table.pick {
                 Pick::FlowHash => self.source_port.filter(|_| !to.is_node_port())?,
@@ -253,7 +281,7 @@ impl<'a> Tracer<'a> {
             };
             let backend =
                 table.backend_for(SocketAddr::new(self.client.address, source_port), to)?;
-            Some(SocketAddr::new(backend.address, backend.port))
+            Some(backend.reached_by(to.port))
         });
         let (verdict, reason) = if !choices.is_empty() {
             (Fate::Forward, Cause::HasBackends)
@@ -264,7 +292,6 @@ impl<'a> Tracer<'a> {
         } else {
             (Fate::Reject, Cause::NoEndpoints)
         };
-        let (family, closed) = (frontend.key.family(), served.plan.closed);
         Trace {
             verdict,
             reason,
@@ -275,7 +302,14 @@ impl<'a> Tracer<'a> {
                 port_name: port.name.clone(),
                 local_only,
                 affinity_seconds: frontend.affinity.map(|it| it.timeout_seconds),
-                balancing: table.as_ref().map_or(Pick::Random, |table| table.pick),
+                balancing: match served.plan.pick {
+                    pick if pick.is_hash() && table.is_none() => Pick::Random,
+                    pick => pick,
+                },
+                port_range: port_range.map(ToString::to_string),
+                failover: served.plan.fails_over && to.protocol == Protocol::Tcp && !in_range,
+                slow_start_seconds: service.slow_start().map(|it| it.as_secs_f64()),
+                drain_timeout_seconds: service.drain_timeout().map(|it| it.as_secs_f64()),
                 hashed_to,
                 tells_pods_apart: frontend.local_backends.is_some()
                     || (to_cluster_ip && !frontend.masquerade),
@@ -287,22 +321,22 @@ impl<'a> Tracer<'a> {
             excluded: endpoints::excluded(
                 self.cluster,
                 id,
-                port,
-                family,
+                &port,
+                frontend.key.family(),
                 local_only,
-                closed,
+                &served.plan,
                 backends,
             ),
         }
     }
 
-    fn choice(&self, backend: Backend, mark: Option<Masquerade>, share: f64) -> Choice {
-        let hairpin = backend.address == self.client.address && self.is_hairpin(backend.address);
+    fn choice(&self, backend: SocketAddr, mark: Option<Masquerade>, share: f64) -> Choice {
+        let hairpin = backend.ip() == self.client.address && self.is_hairpin(backend.ip());
         let masquerade = mark.or(hairpin.then_some(Masquerade::Hairpin));
         Choice {
-            address: SocketAddr::new(backend.address, backend.port),
+            address: backend,
             verdict: Fate::Forward,
-            masquerade: masquerade.filter(|_| !self.is_delivered_at_once(backend.address)),
+            masquerade: masquerade.filter(|_| !self.is_delivered_at_once(backend.ip())),
             share,
         }
     }

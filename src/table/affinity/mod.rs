@@ -8,7 +8,10 @@ mod sets;
 mod timeouts;
 
 pub use pinnable::{Pinnable, PinnableBackends, pinnable};
-pub use pins::{InheritedPin, InheritedPins, PinLookup, Retiming, copy_pins, inherit, sticky_port};
-pub use rules::{pinned_chain, timeout_chain};
+pub use pins::{
+    InheritedPin, InheritedPins, PinLookup, Retiming, copy_pins, inherit, sticky_port,
+    sticky_timeout,
+};
+pub use rules::{endpoint_id, pinned_chain, timeout_chain};
 pub use sets::{PINS, declarations, sticky_backends};
 pub use timeouts::Timeouts;

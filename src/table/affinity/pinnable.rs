@@ -6,18 +6,15 @@ use foldhash::{HashMap, HashSet};
 
 use super::rules::endpoint_id;
 use super::sets::pinnable_map;
-use crate::model::{Backend, Family, FrontendKey};
-use crate::table::base::{
-    Edits, KeyKind, Progress, ReadBack, RouteKind, frontend_key, parse_backend,
-};
-use crate::wire::nft::Key;
+use crate::model::{Backend, FrontendKey};
+use crate::table::base::{Edits, KeyKind, Progress, ReadBack, RouteKind, frontend_key};
 
 /// In order of endpoint id.
 pub type Pinnable = Arc<[(u32, Backend)]>;
 
 /// If two backends have one id, only the first is pinned to.
-pub fn pinnable(backends: &[Backend]) -> Pinnable {
-    let mut pinnable = Vec::from_iter(backends.iter().map(|&it| (endpoint_id(it), it)));
+pub fn pinnable(backends: &[Backend], by_address: bool) -> Pinnable {
+    let mut pinnable = Vec::from_iter(backends.iter().map(|&it| (endpoint_id(it, by_address), it)));
     pinnable.sort_unstable();
     pinnable.dedup_by_key(|it| it.0);
     pinnable.into()
@@ -30,11 +27,11 @@ pub struct PinnableBackends(HashMap<(FrontendKey, RouteKind), Pinnable>);
 impl PinnableBackends {
     pub fn read_back(found: &mut ReadBack) -> Self {
         let mut lists: HashMap<_, Vec<(u32, Backend)>> = HashMap::default();
-        for kind in Family::ALL.into_iter().flat_map(KeyKind::both) {
+        for kind in KeyKind::all() {
             for route in RouteKind::BOTH {
                 found.each(&pinnable_map(kind, route), |_, element| {
                     let (frontend, &id) = element.key().split_last_chunk()?;
-                    let entry = (u32::from_ne_bytes(id), parse_backend(element.value())?);
+                    let entry = (u32::from_ne_bytes(id), kind.pools().parse(element.value())?);
                     lists
                         .entry((kind.parse(frontend)?, route))
                         .or_default()
@@ -94,7 +91,7 @@ impl PinnableBackends {
                 edits.delete(&map, &key.clone().number(*id));
                 old = rest;
             } else if let [(id, backend), rest @ ..] = new {
-                let value = Key::from(backend.address).port(backend.port);
+                let value = KeyKind::of(frontend).pools().value(*backend);
                 edits.add(&map).value(&key.clone().number(*id), &value);
                 new = rest;
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::rules::{client_hash, endpoint_id};
+use super::rules::{BY_ADDRESS, client_hash, endpoint_id};
 use super::sets::PINS;
 use crate::model::{Backend, FrontendKey};
 use crate::plan::{Affinity, Frontend};
@@ -41,6 +41,11 @@ pub type InheritedPins = HashMap<PinLookup, Vec<InheritedPin>>;
 /// What a Service port is known by in its pins.
 pub fn sticky_port(affinity: &Affinity) -> u32 {
     TAG | affinity.port_id()
+}
+
+/// What its timeout is known by in the register.
+pub fn sticky_timeout(affinity: &Affinity) -> u32 {
+    TAG | affinity.timeout_seconds | if affinity.by_address { BY_ADDRESS } else { 0 }
 }
 
 /// The pins that these frontends inherit. Of a client's several pins, the freshest counts.
@@ -77,7 +82,7 @@ pub fn inherit<'a>(
                     .is_none_or(|known| known.left < left)
                 {
                     let key = register::key(port).number(client);
-                    let endpoint = endpoint_id(backend);
+                    let endpoint = endpoint_id(backend, affinity.by_address);
                     pins.insert(
                         (port, client),
                         Pin {

@@ -11,9 +11,9 @@ use crate::plan::{HASH_SEED, jhash};
 use crate::table::accounts::Counter;
 use crate::table::base::register::{self, REGISTER, Register, TAG};
 use crate::table::base::{
-    Chain, Column, Feature, KeyKind, Layout, Options, RouteKind, backend_fields, load,
-    source_fields,
+    Chain, Column, Feature, KeyKind, Layout, Options, PoolKind, RouteKind, load, source_fields,
 };
+use crate::table::leases::{PIN_LEASE_KEY, PIN_LEASES};
 use crate::wire::nft::{Field, Key, Limit, Rule, Verdict};
 
 const PIN_CLIENT: &str = "pin-client";
@@ -27,6 +27,8 @@ const REFUSE_PIN: &str = "refuse-pin";
 /// How many new clients one Service may pin within one timeout. It keeps a flood against one
 /// Service from filling the map that all share.
 const ALLOWANCE: u32 = 1 << 17;
+/// Beside the seconds in a timeout: its pins hold an address alone.
+pub const BY_ADDRESS: u32 = 1 << 20;
 const CLIENT_HASHES: u32 = i32::MAX as u32;
 const ENDPOINT_IDS: u32 = !TAG;
 
@@ -42,8 +44,16 @@ pub fn client_hash(client: IpAddr) -> u32 {
 }
 
 /// Pins outlive the process, so no release may change this.
-pub fn endpoint_id(backend: Backend) -> u32 {
-    TAG + scaled_hash(&Key::from(backend.address).port(backend.port), ENDPOINT_IDS)
+pub fn endpoint_id(backend: Backend, by_address: bool) -> u32 {
+    let hashed = hashed_kind(Family::of(backend.address), by_address).value(backend);
+    TAG + scaled_hash(&hashed, ENDPOINT_IDS)
+}
+
+fn hashed_kind(family: Family, by_address: bool) -> PoolKind {
+    PoolKind {
+        family,
+        keeps_port: by_address,
+    }
 }
 
 fn pin_key(family: Family) -> [Field; 2] {
@@ -56,9 +66,9 @@ fn pin_key(family: Family) -> [Field; 2] {
     [Field::Priority, client]
 }
 
-fn chosen_endpoint(family: Family) -> Field {
+fn chosen_endpoint(family: Family, by_address: bool) -> Field {
     Field::Hash {
-        of: backend_fields(family),
+        of: hashed_kind(family, by_address).fields(),
         seed: HASH_SEED,
         modulus: ENDPOINT_IDS,
         offset: TAG,
@@ -70,7 +80,8 @@ pub fn pinned_chain(kind: KeyKind, route: RouteKind) -> CompactString {
 }
 
 /// A rule's timeout is a constant, so each timeout in use has a chain.
-pub fn timeout_chain(options: Options, seconds: u32) -> Chain {
+pub fn timeout_chain(options: Options, untagged: u32) -> Chain {
+    let (seconds, by_address) = (untagged & !BY_ADDRESS, untagged & BY_ADDRESS != 0);
     let timeout = Duration::from_secs(seconds.into());
     let allowance = Limit {
         rate: 1,
@@ -92,12 +103,20 @@ pub fn timeout_chain(options: Options, seconds: u32) -> Chain {
     rules.extend(Family::ALL.map(|family| {
         Rule::new()
             .family(family)
-            .remember(&pin_key(family), chosen_endpoint(family), PINS, timeout)
+            .remember(
+                &pin_key(family),
+                chosen_endpoint(family, by_address),
+                PINS,
+                timeout,
+            )
             .then(Verdict::Return)
     }));
     rules.push(Rule::new().goto(REFUSE_PIN));
     Chain {
-        name: format_compact!("pin-for-{seconds}"),
+        name: format_compact!(
+            "pin-{}for-{seconds}",
+            if by_address { "address-" } else { "" }
+        ),
         base: None,
         rules,
     }
@@ -164,12 +183,12 @@ impl Layout<'_> {
         let key = pin_key(kind.family);
         let port = load(kind, Column::StickyPort);
         let pinnable = [&kind.fields(), REGISTER].concat();
+        let mut pinned = port.clone().priority_from(&key, PINS);
+        if self.node.rules.rare.sticky_failover {
+            pinned = pinned.not_in_set(PIN_LEASE_KEY, PIN_LEASES);
+        }
         vec![
-            port.clone().priority_from(&key, PINS).dnat_from(
-                kind.family,
-                &pinnable,
-                &pinnable_map(kind, route),
-            ),
+            (kind.pools()).dnat(pinned, &pinnable, &pinnable_map(kind, route)),
             // A pin that is there keeps its value, so a stale one must go.
             port.forget(&key, Field::Priority, PINS),
         ]

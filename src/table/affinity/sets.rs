@@ -2,9 +2,7 @@
 
 use crate::model::Family;
 use crate::table::base::register::REGISTER;
-use crate::table::base::{
-    Declaration, KeyKind, MOST_METERS, RouteKind, SetName, backend_fields, per_family,
-};
+use crate::table::base::{Declaration, KeyKind, MOST_METERS, RouteKind, SetName, per_family};
 use crate::wire::nft::{Field, SetKind};
 
 const MOST_PINS: u32 = 1 << 21;
@@ -42,9 +40,9 @@ pub fn declarations() -> Vec<Declaration> {
             &[Field::Destination(family)],
             SetKind::Plain,
         ));
-        for kind in KeyKind::both(family) {
+        for kind in KeyKind::of_family(family) {
             let key = [&kind.fields(), REGISTER].concat();
-            let value = SetKind::Map(backend_fields(family));
+            let value = SetKind::Map(kind.pools().fields());
             sets.extend(
                 RouteKind::BOTH
                     .map(|route| Declaration::new(pinnable_map(kind, route), &key, value)),

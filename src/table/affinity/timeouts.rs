@@ -5,7 +5,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::Retiming;
-use super::rules::timeout_chain;
+use super::rules::{BY_ADDRESS, timeout_chain};
 use super::sets::TIMEOUTS;
 use crate::table::base::register::{self, TAG};
 use crate::table::base::{Edits, Epoch, FIRST_EPOCH, Options, Progress, ReadBack, Store};
@@ -78,7 +78,7 @@ impl Timeouts {
 
     /// Edits that wait for one reading of the pins count as one.
     pub fn note_retiming(&mut self, port: u32, old: u32, new: u32) {
-        let duration = |timeout: u32| Duration::from_secs((timeout & !TAG).into());
+        let duration = |timeout: u32| Duration::from_secs((timeout & !(TAG | BY_ADDRESS)).into());
         let first = Retiming {
             port,
             old: duration(old),

@@ -2,11 +2,12 @@
 
 use compact_str::{CompactString, format_compact};
 
-use super::sets::{SLOT_TABLES, WIDTHS, backends, table_slots};
+use super::sets::{SLOT_TABLES, WHOLE_POOLS, WIDTHS, backends, rounds, table_slots, turns};
 use crate::model::{Family, Pick};
 use crate::plan::{HASH_SEED, MOST_BACKENDS, SlotTable};
-use crate::table::base::register::{ID, ID_BITS, Register, extra};
-use crate::table::base::{Feature, Layout, per_family, source_fields, twice};
+use crate::table::base::register::{ID, ID_BITS, Id, Register, extra};
+use crate::table::base::{Chain, Feature, Layout, PoolKind, source_fields, twice};
+use crate::table::leases::POOL_LEASES;
 use crate::wire::nft::{Field, Rule, Verdict};
 
 /// Over half of a width's slots are filled, so all the draws miss less than once in 2^16.
@@ -16,8 +17,10 @@ pub(super) const WIDEST_EXACT: usize = 16;
 /// The rules for this many widths share a chain, so that a packet is tested against few of them.
 const WIDTHS_PER_CHAIN: usize = 4;
 
-/// In a value of [`WIDTHS`]: the width's place among [`widths`], and a flag.
+/// In a value of [`WIDTHS`]: the width's place among [`widths`], and two flags.
 pub(super) const WIDTH_BITS: u32 = extra(0x1f);
+/// It has a round of turns, or lacks ejected backends.
+pub(super) const IS_SPECIAL: u32 = extra(0x20);
 pub(super) const HAS_TABLE: u32 = extra(0x40);
 /// In a value of [`SLOT_TABLES`].
 pub(super) const PICK_BITS: u32 = extra(0x60);
@@ -42,32 +45,32 @@ pub fn table_bits(table: &SlotTable) -> u32 {
 
 pub(super) fn pick_bits(pick: Pick) -> u32 {
     match pick {
-        Pick::Random => extra(0),
+        Pick::Random | Pick::RoundRobin | Pick::LeastConnections => extra(0),
         Pick::SourceHash => extra(0x20),
         Pick::FlowHash => extra(0x40),
     }
 }
 
-pub(super) fn pick_chain(pick: Pick, family: Family) -> CompactString {
+pub(super) fn pick_chain(pick: Pick, kind: PoolKind) -> CompactString {
     let name = match pick {
-        Pick::Random => "by-weight",
+        Pick::Random | Pick::RoundRobin | Pick::LeastConnections => "by-weight",
         Pick::SourceHash => "by-source",
         Pick::FlowHash => "by-flow",
     };
-    per_family(name, family)
+    kind.name(name)
 }
 
 /// These rules end without a verdict only if the pool has no backend. They leave its bare id.
-pub fn balance(family: Family) -> Vec<Rule> {
-    draw_in(&per_family("pool", family), family)
+pub fn balance(kind: PoolKind) -> Vec<Rule> {
+    draw_in(&kind.name("pool"), kind)
 }
 
-pub(super) fn draw_in(pool_chain: &str, family: Family) -> Vec<Rule> {
+pub(super) fn draw_in(pool_chain: &str, kind: PoolKind) -> Vec<Rule> {
     let mut rules = twice(load(WIDTHS).jump(pool_chain)).to_vec();
     // A packet that meets commits can miss every draw. A bare id has the width 1, and slot 0 is
     // always filled.
     rules.push(Rule::new().mask_priority(ID_BITS));
-    rules.extend(twice(Rule::new().jump(&per_family("draw", family))));
+    rules.extend(twice(Rule::new().jump(&kind.name("draw"))));
     rules
 }
 
@@ -100,7 +103,7 @@ fn slot(pick: Pick, family: Family, modulus: u32) -> [Field; 3] {
         offset: 0,
     };
     let slot = match pick {
-        Pick::Random => Field::Random { modulus },
+        Pick::Random | Pick::RoundRobin | Pick::LeastConnections => Field::Random { modulus },
         Pick::SourceHash => hash(source_fields(family)),
         Pick::FlowHash => hash(flow_fields(family)),
     };
@@ -111,30 +114,63 @@ fn load(map: &str) -> Rule {
     Rule::new().priority_from(&[ID], map)
 }
 
+/// Moves on to the whole pool, if the daemon has stopped renewing this one's ejections.
+pub(super) fn unless_leased() -> Rule {
+    (Rule::new().has(IS_SPECIAL))
+        .not_in_set(&[ID], POOL_LEASES)
+        .priority_from(&[ID], WHOLE_POOLS)
+        .priority_from(&[ID], WIDTHS)
+}
+
+/// The count is state of the rule, and is atomic across CPUs. So each round has a chain.
+pub(super) fn round_chain(pool: Id, kind: PoolKind, length: usize) -> Chain {
+    let turn = Field::Turn {
+        modulus: length as u32,
+        offset: 0,
+    };
+    Chain {
+        name: format_compact!("round-{pool:x}"),
+        base: None,
+        rules: vec![kind.dnat(Rule::new(), &[ID, Field::Protocol, turn], &turns(kind))],
+    }
+}
+
 impl Layout<'_> {
     pub fn balancing(&mut self) {
-        for family in self.options.families() {
-            let picks = self.picks(family);
-            let table = self.slot_table("", family, picks);
-            let draw = self.draw(family);
-            let mut rules = vec![Rule::new().has(HAS_TABLE).jump(&table)];
+        for kind in self.pool_kinds() {
+            let picks = self.picks(kind);
+            let table = self.slot_table("", kind, picks);
+            let (round, uneven) = (kind.name("find-round"), kind.name("uneven"));
+            self.chain(
+                round.clone(),
+                [Rule::new().verdict_from(&[ID], &rounds(kind))],
+            );
+            self.chain(
+                uneven.clone(),
+                [
+                    unless_leased(),
+                    Rule::new().has(IS_SPECIAL).jump(&round),
+                    Rule::new().has(HAS_TABLE).goto(&table),
+                ],
+            );
+            let draw = self.draw(kind);
+            let mut rules = vec![Rule::new().has_any(HAS_TABLE | IS_SPECIAL).jump(&uneven)];
             rules.extend(vec![Rule::new().jump(&draw); DRAWS]);
-            self.chain(per_family("pool", family), rules);
+            self.chain(kind.name("pool"), rules);
         }
     }
 
     /// One even draw, which returns if it finds an empty slot.
-    fn draw(&mut self, family: Family) -> CompactString {
+    fn draw(&mut self, kind: PoolKind) -> CompactString {
         const CHAIN_BITS: u32 = WIDTH_BITS & !extra(WIDTHS_PER_CHAIN as u32 - 1);
-        let chain = per_family("draw", family);
+        let chain = kind.name("draw");
         let mut dispatch = Vec::new();
         // The kernel checks each element of a map against each rule that uses the map, when
         // either is added. So there is one such rule for a width, and it is run many times.
         let rule = |&width: &usize| {
-            let key = slot(Pick::Random, family, width as u32);
-            Rule::new()
-                .flags_are(WIDTH_BITS, width_bits(width, false))
-                .dnat_from(family, &key, &backends(family))
+            let key = slot(Pick::Random, kind.family, width as u32);
+            let has_width = Rule::new().flags_are(WIDTH_BITS, width_bits(width, false));
+            kind.dnat(has_width, &key, &backends(kind))
         };
         for widths in Vec::from_iter(widths()).chunks(WIDTHS_PER_CHAIN) {
             let name = format_compact!("{chain}-from-{}", widths[0]);
@@ -147,19 +183,17 @@ impl Layout<'_> {
     }
 
     /// The rules that lead to the chain for a slot table's kind.
-    fn picks(&mut self, family: Family) -> Vec<Rule> {
+    fn picks(&mut self, kind: PoolKind) -> Vec<Rule> {
         let picks = [Pick::Random, Pick::SourceHash, Pick::FlowHash];
         let hashes = self.options.has(Feature::Hash);
         let picks = picks.into_iter().filter(|&it| hashes || it == Pick::Random);
         Vec::from_iter(picks.map(|pick| {
             let lookup = |exponent: u32| {
-                let key = slot(pick, family, 1 << exponent);
-                Rule::new()
-                    .flags_are(EXPONENT_BITS, extra(exponent))
-                    .family(family)
-                    .dnat_from(family, &key, &table_slots(family))
+                let key = slot(pick, kind.family, 1 << exponent);
+                let has_length = Rule::new().flags_are(EXPONENT_BITS, extra(exponent));
+                kind.dnat(has_length.family(kind.family), &key, &table_slots(kind))
             };
-            let chain = pick_chain(pick, family);
+            let chain = pick_chain(pick, kind);
             let exponents = 1..=MOST_BACKENDS.ilog2();
             // Hashing has large tables, and weights have small ones.
             match pick {
@@ -176,10 +210,10 @@ impl Layout<'_> {
     pub(super) fn slot_table(
         &mut self,
         prefix: &str,
-        family: Family,
+        kind: PoolKind,
         dispatch: Vec<Rule>,
     ) -> CompactString {
-        let named = |name| per_family(&format!("{prefix}{name}"), family);
+        let named = |name| kind.name(&format!("{prefix}{name}"));
         let pick = named("pick");
         let find = named("find-slot-table");
         let chain = named("slot-table");

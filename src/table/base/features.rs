@@ -51,8 +51,8 @@ impl Feature {
             Self::Fib => "the rules tell local addresses by a set that follows the node's",
             Self::Log => "nftables' denials are counted but not logged, and BPF drops only SYNs",
             Self::Limit => {
-                "no rate limit holds, nftables logs only each source's first denial, and one \
-                 Service can use up the room for pins or for counted sources"
+                "no rate limit holds, no dead backend is noticed, nftables logs only each source's \
+                 first denial, and one Service can use up the room for pins or for counted sources"
             }
             Self::Hash => "Services get no session affinity, hashing or SYN cookies",
             Self::Reject => "a connection that should be refused is dropped",

@@ -8,10 +8,10 @@ use std::net::Ipv6Addr;
 use compact_str::CompactString;
 use ipnet::{IpNet, Ipv6Net};
 
-use super::{Column, Feature, KeyKind, NodeSet, NodeSetVersions, Options, Version};
+use super::{Column, Feature, KeyKind, NodeSet, NodeSetVersions, Options, PoolKind, Version};
 use crate::firewall::LinkPattern;
 use crate::model::{Family, Protocol, source_prefix_length};
-use crate::plan::{NodeView, PodTest, loopback};
+use crate::plan::{CookieRules, NodeView, PodTest, loopback};
 use crate::wire::nft::{BaseChain, Field, Rule, Verdict};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -46,8 +46,30 @@ impl Layout<'_> {
         });
     }
 
+    /// Those that the node has rules for, in the order of their lookups.
     pub fn key_kinds(&self) -> impl Iterator<Item = KeyKind> + Clone + use<> {
-        self.options.families().flat_map(KeyKind::both)
+        let has_ranges = self.node.rules.rare.port_ranges;
+        let kinds = self.options.families().flat_map(KeyKind::of_family);
+        kinds.filter(move |kind| has_ranges || !kind.span.is_block())
+    }
+
+    /// The same, for rules that do not ask whether the address is the node's. No range is served
+    /// on one of those, so a port that is in a range is no NodePort.
+    pub fn key_kinds_by_address_first(&self, family: Family) -> Vec<KeyKind> {
+        let mut kinds = Vec::from_iter(self.key_kinds().filter(|it| it.family == family));
+        kinds.sort_by_key(|kind| kind.node_ports);
+        kinds
+    }
+
+    /// Port ranges get none.
+    pub fn gives_cookies_to(&self, kind: KeyKind) -> bool {
+        self.node.cookie_rules == CookieRules::All && !kind.span.is_block()
+    }
+
+    pub fn pool_kinds(&self) -> impl Iterator<Item = PoolKind> + use<> {
+        let has_ranges = self.node.rules.rare.port_ranges;
+        let kinds = self.options.families().flat_map(PoolKind::both);
+        kinds.filter(move |kind| has_ranges || !kind.keeps_port)
     }
 
     pub fn node_set(&self, set: NodeSet, family: Family) -> Option<&Version> {
@@ -69,6 +91,10 @@ impl Layout<'_> {
         let family = kind.family;
         let node = &self.node.rules;
         let known = kind.rule().in_set(&kind.fields(), &kind.frontends());
+        // The plans leave the node's addresses out too, but follow a new one a moment late.
+        if kind.span.is_block() {
+            return vec![self.to_node(known, family, false)];
+        }
         if !kind.node_ports {
             return vec![known];
         }
@@ -95,20 +121,16 @@ impl Layout<'_> {
     pub fn find_after_dnat(&mut self, chain: &str, column: Column) {
         let mut rules = vec![Rule::new().set_priority(0)];
         // `nft` knows the type of the dialled port only once the rule has named a protocol.
-        for (protocol, kind) in Protocol::ALL
-            .into_iter()
-            .flat_map(|it| self.key_kinds().map(move |kind| (it, kind)))
-        {
-            let mut rule = kind.rule().protocol(protocol);
-            if kind.node_ports {
-                let addressed = kind.addressed();
-                rule = rule.not_in_set(&addressed.dialled_fields(), &addressed.frontends());
+        for protocol in Protocol::ALL {
+            for family in self.options.families() {
+                let mut unmatched = Rule::new().family(family).protocol(protocol);
+                for kind in self.key_kinds_by_address_first(family) {
+                    let key = kind.dialled_fields();
+                    let found = unmatched.clone().priority_from(&key, &column.map(kind));
+                    rules.push(found.then(Verdict::Return));
+                    unmatched = unmatched.not_in_set(&key, &kind.frontends());
+                }
             }
-            let map = &column.map(kind);
-            rules.push(
-                rule.priority_from(&kind.dialled_fields(), map)
-                    .then(Verdict::Return),
-            );
         }
         self.chain(chain, rules);
     }

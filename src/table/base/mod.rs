@@ -8,6 +8,7 @@ mod key_kind;
 mod layout;
 mod node_sets;
 mod options;
+mod pool_kind;
 mod read_back;
 pub mod register;
 mod sets;
@@ -25,6 +26,7 @@ pub use layout::{
 };
 pub use node_sets::{NodeSet, NodeSetVersions};
 pub use options::{FORMAT, Options, TABLE, TABLES};
+pub use pool_kind::PoolKind;
 pub use read_back::{ReadBack, parse_backend};
 pub use sets::{Declaration, MOST_METERS, SetName, Trash, Version, backend_fields, per_family};
 pub use store::Store;

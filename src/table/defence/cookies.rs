@@ -48,7 +48,7 @@ pub(super) fn cookie_extras(cookies: Cookies) -> u32 {
 /// Whether connections may depend on the table's SYN proxy, and the frontends that have cookies.
 pub fn found_cookies(table: &TableDump) -> (bool, Vec<(FrontendKey, Cookies)>) {
     let mut frontends = Vec::new();
-    for kind in Family::ALL.into_iter().flat_map(KeyKind::both) {
+    for kind in Family::ALL.into_iter().flat_map(KeyKind::declared) {
         let set = table.sets.get(Column::Extras.map(kind).as_str());
         for element in set.iter().flat_map(|set| set.elements()) {
             let flags = register::parse(element.value()).unwrap_or(0);

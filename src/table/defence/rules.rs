@@ -4,7 +4,7 @@ use compact_str::CompactString;
 
 use super::cookies::{cookie_extras, proven_chain};
 use crate::model::Family;
-use crate::plan::{CookieRules, Frontend, Shedding};
+use crate::plan::{Frontend, Shedding};
 use crate::table::accounts::Counter;
 use crate::table::base::register::{Register, extras};
 use crate::table::base::{
@@ -89,7 +89,7 @@ impl Layout<'_> {
             is_heavy.goto(&turn_away),
         ];
         let mut rules = Vec::new();
-        if self.node.cookie_rules == CookieRules::All {
+        if self.gives_cookies_to(kind) {
             for_outsiders.extend(self.cookies_before_routing(kind));
             rules.push(self.is_proxys_syn().goto(&proven_chain(kind)));
         }

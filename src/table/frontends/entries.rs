@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::model::{Family, FrontendKey, ObjectId};
+use crate::model::{FrontendKey, ObjectId};
 use crate::table::affinity::Timeouts;
 use crate::table::base::register::{self, TAG, flag};
 use crate::table::base::{Column, Columns, Edits, Epoch, KeyKind, ReadBack, frontend_key};
@@ -27,7 +27,7 @@ pub struct Frontends {
 impl Frontends {
     pub fn read_back(found: &mut ReadBack, timeouts: &Timeouts) -> Self {
         let mut entries = HashMap::<FrontendKey, Entry>::default();
-        for kind in Family::ALL.into_iter().flat_map(KeyKind::both) {
+        for kind in KeyKind::all() {
             found.each(&kind.frontends(), |_, element| {
                 entries
                     .entry(kind.parse(element.key())?)
@@ -80,6 +80,7 @@ impl Frontends {
         edits: &mut Edits,
     ) -> Option<Columns> {
         new[Column::Shortcut] = match new[Column::Route] & flag::GUARDED {
+            _ if frontend.span.is_block() => 0,
             0 => new[Column::Route],
             _ => new[Column::Filter],
         };

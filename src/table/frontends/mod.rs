@@ -22,7 +22,7 @@ pub fn declarations() -> Vec<Declaration> {
             &[Field::Destination(family)],
             SetKind::Plain,
         ));
-        for kind in KeyKind::both(family) {
+        for kind in KeyKind::of_family(family) {
             let key = kind.fields();
             sets.push(Declaration::new(kind.frontends(), &key, SetKind::Plain));
             sets.extend(

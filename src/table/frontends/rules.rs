@@ -4,7 +4,6 @@
 
 use super::extras::extras_chain;
 use crate::model::Protocol;
-use crate::plan::CookieRules;
 use crate::table::accounts::{Counter, count};
 use crate::table::affinity::pinned_chain;
 use crate::table::balancing::{balance, balance_steadily, steady_chain};
@@ -29,14 +28,14 @@ impl Layout<'_> {
         for kind in self.key_kinds() {
             self.routes(kind);
             self.without_backend(kind);
-            if self.node.cookie_rules == CookieRules::All {
+            if self.gives_cookies_to(kind) {
                 self.routed_steadily(kind);
             }
             self.extras(kind);
             self.routed(kind);
             self.admission(kind);
             // Most packets need no priority saved, and take a shortcut of one lookup.
-            if !kind.node_ports {
+            if !kind.node_ports && !kind.span.is_block() {
                 let unsaved = Rule::new().holds(0).family(kind.family);
                 let shortcuts = &Column::Shortcut.map(kind);
                 let found = unsaved.priority_from(&kind.fields(), shortcuts);
@@ -135,7 +134,7 @@ impl Layout<'_> {
         );
         let is_special = Rule::new().has_any(flag::HAS_EXTRAS | flag::HAS_LOCAL_ROUTE);
         let mut rules = vec![is_special.jump(&reroute)];
-        rules.extend(self.to_backend(kind, balance(kind.family)));
+        rules.extend(self.to_backend(kind, balance(kind.pools())));
         self.chain(kind.name("routed"), rules);
     }
 

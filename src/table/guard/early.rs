@@ -97,7 +97,7 @@ impl Layout<'_> {
         let mut early = vec![Rule::new().bare_syn().goto(EARLY_SYN)];
         if self.options.stateless_ingress {
             early.extend(self.options.families().map(|family| {
-                let [addressed, _] = KeyKind::both(family);
+                let [addressed, _] = KeyKind::declared(family);
                 // A packet to one of the node's own addresses may be the reply to a connection it made.
                 let own = self.local_set(family);
                 (addressed.rule())

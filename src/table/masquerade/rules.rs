@@ -28,7 +28,12 @@ impl Layout<'_> {
     pub fn after_routing(&mut self) {
         self.chain(
             TRANSLATED,
-            [self.after_dnat(), self.forget_opening()].concat(),
+            [
+                self.note_handshakes(),
+                self.after_dnat(),
+                self.forget_opening(),
+            ]
+            .concat(),
         );
         let mut rules = Vec::from_iter(self.report_zone());
         rules.push(translated().goto(TRANSLATED));

@@ -15,9 +15,12 @@ pub enum Field {
     Protocol,
     SourcePort,
     DestinationPort,
+    /// The destination port, with the bits outside this mask cleared.
+    DestinationPortBits(u16),
     /// The address that the client dialled, whatever the packet has been translated to.
     DialledAddress(Family),
     DialledPort,
+    DialledPortBits(u16),
     /// A number below `modulus`, in host byte order.
     Random {
         modulus: u32,

@@ -43,6 +43,13 @@ impl Elements {
         });
     }
 
+    /// A key that is forgotten after `timeout`.
+    pub fn expiring_key(&mut self, key: &Key, timeout: Duration) {
+        self.push(key, |element| {
+            element.u64(ELEMENT_TIMEOUT, timeout.as_millis() as u64);
+        });
+    }
+
     /// A key that counts the packets which look it up. The comment holds at most 127 bytes.
     pub fn counter(&mut self, key: &Key, comment: &str, packets: u64, bytes: u64) {
         const COMMENT: u8 = 0;
@@ -72,9 +79,7 @@ impl Elements {
         past_last: Option<IpAddr>,
         timeout: Duration,
     ) {
-        self.push(&first.into(), |element| {
-            element.u64(ELEMENT_TIMEOUT, timeout.as_millis() as u64);
-        });
+        self.expiring_key(&first.into(), timeout);
         self.end_interval(past_last);
     }
 
@@ -180,7 +185,7 @@ fn data_type(fields: &[Field]) -> u32 {
             Field::Source(Family::V4) | Field::Destination(Family::V4) => 7,
             Field::Source(Family::V6) | Field::Destination(Family::V6) => 8,
             Field::Protocol => 12,
-            Field::SourcePort | Field::DestinationPort => 13,
+            Field::SourcePort | Field::DestinationPort | Field::DestinationPortBits(_) => 13,
             Field::Priority => 23,
             // `nft` 0.9.8 aborts on a bare integer in a key, and can list a mark. Version 1.0.6
             // takes the type from the notes instead.

@@ -1,12 +1,16 @@
 //! How connections are spread over a Service's backends.
 
+mod draining;
+mod failover;
 mod hashing;
+mod port_ranges;
+mod schedulers;
 mod split;
 mod weights;
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::rig::*;
 
@@ -49,4 +53,17 @@ fn assert_shares(probe: &Probe, count: u32, expected: &[(&str, f64)]) {
         named += got;
     }
     assert_eq!(named, count, "{probe}: {answers:?}");
+}
+
+/// What a command prints on node-1.
+fn ask(lab: &Lab, words: &str) -> String {
+    let words = Vec::from_iter(words.split(' '));
+    let output = lab.node().netns.command(KUBE_SLUICE).args(words).output();
+    String::from_utf8(output.unwrap().stdout).unwrap()
+}
+
+fn status(lab: &Lab, service: &str) -> Value {
+    let report: Value =
+        serde_json::from_str(&ask(lab, &format!("status -o=json {service}"))).unwrap();
+    report["services"][0].clone()
 }

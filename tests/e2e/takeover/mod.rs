@@ -400,6 +400,50 @@ fn an_ipvs_connection_is_waited_for_and_another_programs_virtual_server_stays() 
 }
 
 #[test]
+#[ignore = "needs a kernel with IPVS and dummy links"]
+fn the_clients_of_a_persistent_ipvs_server_keep_their_pods() {
+    let lab = Lab::new();
+    let (node, files) = (lab.node(), Manifests::new());
+    let web = Service::new("web", 1).affinity(600);
+    files.apply_all(web.with_slices([lab.pod("a"), lab.pod("b")]));
+    node.netns.ip("link add kube-ipvs0 type dummy");
+    for family in Family::BOTH {
+        let frontend = web.cluster_ip(family);
+        let (address, set) = (
+            frontend.ip(),
+            family.pick("KUBE-CLUSTER-IP", "KUBE-6-CLUSTER-IP"),
+        );
+        let kind = family.pick("inet", "inet6");
+        let sets = format!("create {set} hash:ip,port family {kind}\nadd {set} {address},tcp:80\n");
+        node.netns.exec("ipset", &["restore"], &sets);
+        node.netns
+            .ip(&format!("address add {address} dev kube-ipvs0"));
+        iptables(node, "ipvsadm", &format!("-A -t {frontend} -s rr -p 600"));
+        for pod in &node.pods {
+            let pod = std::net::SocketAddr::new(pod.ip(family), lab::POD_PORT);
+            iptables(node, "ipvsadm", &format!("-a -t {frontend} -r {pod} -m"));
+        }
+    }
+    let pods = || {
+        let clients = Family::BOTH
+            .into_iter()
+            .flat_map(|family| (1..=12).map(move |host| (family, host)));
+        Vec::from_iter(clients.map(|(family, host)| {
+            let client = lab.client(family.documentation_ip(host));
+            client.tcp(web.cluster_ip(family)).wait_for_answer().pod
+        }))
+    };
+    let before = pods();
+    assert!(before.iter().any(|pod| *pod != before[0]), "{before:?}");
+
+    let _daemon = node.sluice(&files).arg("--proxy-mode=ipvs").start();
+    eventually("IPVS to go", || {
+        !node.netns.ip("link show").contains("kube-ipvs0")
+    });
+    assert_eq!(pods(), before);
+}
+
+#[test]
 fn a_second_daemon_and_a_cleanup_are_refused_until_the_first_is_killed() {
     let lab = Lab::new();
     let (node, files) = (lab.node(), Manifests::new());

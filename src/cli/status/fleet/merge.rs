@@ -11,7 +11,7 @@ use crate::observe::census::{MOST_AUDITED_ROWS, Sources};
 use crate::observe::clients::{ClientTally, MOST_TOP_CLIENTS, TopClient};
 use crate::observe::report::{MOST_DENIED_SOURCES, Refusals, Report};
 use crate::observe::{FloodCounts, Traffic};
-use crate::plan::Flood;
+use crate::plan::{Ejection, Flood};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +34,8 @@ pub struct NodePart {
     pub flood_counts: FloodCounts,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flood: Option<Box<Flood>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ejected: Vec<Ejection>,
     /// How it disagrees with the others, or why it did not answer.
     pub concerns: Vec<String>,
     #[serde(skip)]
@@ -86,6 +88,7 @@ impl Merger {
             part.audited_packets = service.refusals.audited.unwrap_or_default().packets;
             part.restriction_digest = service.restriction_digest;
             (part.flood_counts, part.flood) = (service.flood_counts, service.status.flood);
+            part.ejected = service.status.steering.ejected;
             for client in service.top_clients.into_iter().flatten() {
                 self.clients.add(client);
             }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::merge::FleetReport;
 use crate::cli::output::{GOOD, STRONG, WARNING, abridged};
-use crate::cli::status::text::{floods, refused, section};
+use crate::cli::status::text::{floods, refused, section, steering};
 use crate::observe::FloodCounts;
 
 const NODES_SHOWN: usize = 10;
@@ -28,6 +28,7 @@ pub fn write(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
         refusals.audited.unwrap_or_default().packets,
     )?;
     limits_and_floods(out, report)?;
+    ejections(out, report)?;
     refused::write(out, &[(service.clone(), refusals)], usize::MAX)?;
     floods::top_clients(out, service, top_clients)?;
 
@@ -78,6 +79,32 @@ fn limits_and_floods(out: &mut dyn Write, report: &FleetReport) -> io::Result<()
         writeln!(out, "{WARNING}It is flooded{WARNING:#} on {nodes}")?;
     }
     Ok(())
+}
+
+fn ejections(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {
+    let mut by_backend = BTreeMap::<_, Vec<_>>::new();
+    for node in &report.nodes {
+        for ejection in &node.ejected {
+            let key = (ejection.backend, steering::symptom(ejection.cause));
+            by_backend
+                .entry(key)
+                .or_default()
+                .push(node.node.escape_debug());
+        }
+    }
+    let mut backends = Vec::from_iter(by_backend);
+    backends.sort_by_key(|(_, nodes)| Reverse(nodes.len()));
+    let rows = backends
+        .iter()
+        .take(CONCERNS_SHOWN)
+        .map(|((backend, symptom), nodes)| {
+            [
+                backend.to_string(),
+                (*symptom).into(),
+                abridged(nodes, nodes.len()),
+            ]
+        });
+    section(out, &["EJECTED", "WHY", "ON NODES"], rows)
 }
 
 fn concerns(out: &mut dyn Write, report: &FleetReport) -> io::Result<()> {

@@ -3,6 +3,7 @@
 pub mod floods;
 pub mod refused;
 mod sources;
+pub mod steering;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -12,7 +13,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::cli::output::{BAD, GOOD, STRONG, WARNING, table};
 use crate::flood::Fill;
-use crate::model::{Family, ObjectId, Severity};
+use crate::model::{Backend, Family, ObjectId, Pick, Severity};
 use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::FrontendStatus;
 
@@ -37,6 +38,7 @@ pub fn services(out: &mut dyn Write, services: &[ServiceReport], in_full: bool) 
     refused::write(out, &refusals, shown)?;
     floods::limits(out, services)?;
     floods::defences(out, services)?;
+    steering::backends(out, services)?;
     connections(out, services)?;
     open_connections(out, services)?;
     for service in services {
@@ -148,9 +150,15 @@ fn frontends(out: &mut dyn Write, services: &[ServiceReport], shown: usize) -> i
             [name(service), none(), none(), none(), none()]
         });
         let served = frontends.iter().map(move |frontend| {
-            let mut backends = joined(frontend.backends.iter(), shown, "none");
+            let mut backends = joined(frontend.backends.iter().map(backend), shown, "none");
             if let Some(local) = &frontend.local_backends {
-                backends += &format!("; from outside: {}", joined(local.iter(), shown, "none"));
+                backends += &format!(
+                    "; from outside: {}",
+                    joined(local.iter().map(backend), shown, "none")
+                );
+            }
+            if service.status.balancing != Pick::Random {
+                backends += &format!("; {}", service.status.balancing.name());
             }
             let kind = serde_json::json!(frontend.kind);
             let kind = kind.as_str().unwrap_or_default().to_owned();
@@ -185,7 +193,7 @@ fn connections(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()
 fn open_connections(out: &mut dyn Write, services: &[ServiceReport]) -> io::Result<()> {
     let rows = services.iter().flat_map(|service| {
         service.open_connections.iter().flatten().map(move |it| {
-            let backend = format!("{}/{}", it.backend, it.protocol);
+            let backend = format!("{}/{}", backend(it.backend), it.protocol);
             let state = if it.current { "current" } else { "draining" };
             [name(service), backend, it.open.to_string(), state.into()]
         })
@@ -222,10 +230,21 @@ fn name(service: &ServiceReport) -> String {
 fn dialled(frontend: &FrontendStatus) -> String {
     let port = frontend.port;
     let protocol = frontend.protocol;
+    let end = frontend
+        .end_port
+        .map(|it| format!("-{it}"))
+        .unwrap_or_default();
     match (frontend.address, frontend.family) {
-        (Some(address), _) => format!("{}/{protocol}", SocketAddr::new(address, port)),
+        (Some(address), _) => format!("{}{end}/{protocol}", SocketAddr::new(address, port)),
         (None, Family::V4) => format!("*:{port}/{protocol}"),
         (None, Family::V6) => format!("[*]:{port}/{protocol}"),
+    }
+}
+
+fn backend(address: SocketAddr) -> String {
+    match Backend::from(address).keeps_port() {
+        true => address.ip().to_string(),
+        false => address.to_string(),
     }
 }
 

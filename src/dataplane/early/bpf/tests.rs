@@ -14,7 +14,7 @@ use crate::dataplane::early::guarded::{GuardGroup, GuardedService, NodeAddresses
 use crate::firewall::fixtures::{self, guard, naming, of_policy, ranges as networks};
 use crate::firewall::{Guard, ListState, Lists, Role, Standing, Test};
 use crate::host::with_shipped_capabilities;
-use crate::model::{Action, Family, FrontendKey, ListName, ObjectId, Protocol, Ranges};
+use crate::model::{Action, Family, FrontendKey, ListName, ObjectId, Protocol, Ranges, Span};
 
 struct Node {
     program: Program,
@@ -87,6 +87,7 @@ fn frontend(address: &str, protocol: Protocol) -> FrontendKey {
         address: address.parse().unwrap(),
         protocol,
         port: 80,
+        span: Span::Declared,
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use crate::model::{AddressSet, Family, FrontendKey, Protocol};
+use crate::model::{AddressSet, Family, FrontendKey, Protocol, Span};
 use crate::netlink::nft::{Field, Key, Rule, Verdict};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,6 +47,7 @@ impl Denial {
                     address,
                     protocol,
                     port,
+                    span: Span::Declared,
                 };
                 samples.push(Self::new(frontend, Arc::new(admitted), 1));
             }

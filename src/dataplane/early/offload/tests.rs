@@ -2,7 +2,7 @@
 
 use super::denial::{Denial, cost};
 use super::*;
-use crate::model::{Family, Protocol};
+use crate::model::{Family, Protocol, Span};
 
 #[derive(Default)]
 struct FakeCard {
@@ -73,6 +73,7 @@ impl Node {
                 address: [203, 0, 113, 1].into(),
                 protocol: Protocol::Tcp,
                 port,
+                span: Span::Declared,
             };
             let range = format!("10.0.0.0/{length}").parse().unwrap();
             (frontend, Arc::new(AddressSet::new(Family::V4, [range])))

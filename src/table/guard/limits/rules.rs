@@ -76,7 +76,9 @@ impl Layout<'_> {
         let of_kind = |kind| twice(load(kind, Column::Account).then(Verdict::Return));
         self.chain(
             account.clone(),
-            KeyKind::both(family).into_iter().flat_map(of_kind),
+            self.key_kinds_by_address_first(family)
+                .into_iter()
+                .flat_map(of_kind),
         );
         let of_member = per_family("limited-member", family);
         self.chain(

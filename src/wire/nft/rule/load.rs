@@ -73,6 +73,12 @@ impl Rule {
                 let mask = range.netmask();
                 return self.load_masked(source, Key::from(mask).bytes(), word);
             }
+            Field::DestinationPortBits(mask) => {
+                return self.load_masked(Field::DestinationPort, &mask.to_be_bytes(), word);
+            }
+            Field::DialledPortBits(mask) => {
+                return self.load_masked(Field::DialledPort, &mask.to_be_bytes(), word);
+            }
             Field::PriorityBits(mask) => {
                 return self.load_masked(Field::Priority, &mask.to_ne_bytes(), word);
             }

@@ -169,12 +169,18 @@ impl Rule {
     /// The map gives `address . port`.
     pub fn dnat_from(self, family: Family, key: &[Field], map: &str) -> Self {
         self.lookup(key, map, false, Some(register(0)))
-            .dnat(Some(family))
+            .dnat(Some(family), true)
+    }
+
+    /// The map gives an address, and the port stays as it is.
+    pub fn dnat_address_from(self, family: Family, key: &[Field], map: &str) -> Self {
+        self.lookup(key, map, false, Some(register(0)))
+            .dnat(Some(family), false)
     }
 
     /// Leaves the address as it is.
     pub fn dnat_to_port(self, port: u16) -> Self {
-        self.constant(&port.to_be_bytes()).dnat(None)
+        self.constant(&port.to_be_bytes()).dnat(None, true)
     }
 
     /// Sets the mark to `mark & keep ^ flip`.
@@ -374,20 +380,21 @@ impl Rule {
         })
     }
 
-    /// The registers hold an address of the family, if there is one, and then the port.
-    fn dnat(self, family: Option<Family>) -> Self {
+    /// The registers hold an address of the family, if there is one, and then any port.
+    fn dnat(self, family: Option<Family>, has_port: bool) -> Self {
         const TYPE: u16 = 1;
         const FAMILY: u16 = 2;
         const ADDRESS_REGISTER: u16 = 3;
         const PORT_REGISTER: u16 = 5;
         let port_word = family.map_or(0, |family| Field::Destination(family).words());
         self.expression("nat", |nat| {
-            nat.u32(TYPE, libc::NFT_NAT_DNAT as u32)
-                .u32(
-                    FAMILY,
-                    family.map_or(TableFamily::Inet, TableFamily::from) as u32,
-                )
-                .u32(PORT_REGISTER, register(port_word));
+            nat.u32(TYPE, libc::NFT_NAT_DNAT as u32).u32(
+                FAMILY,
+                family.map_or(TableFamily::Inet, TableFamily::from) as u32,
+            );
+            if has_port {
+                nat.u32(PORT_REGISTER, register(port_word));
+            }
             if family.is_some() {
                 nat.u32(ADDRESS_REGISTER, register(0));
             }
