@@ -302,6 +302,21 @@ fn a_dead_backend_is_out_before_a_syn_is_sent_again_and_back_soon_after_it_recov
 }
 
 #[test]
+fn a_lone_client_that_waits_for_its_one_connection_is_enough() {
+    let mut scene = Scene::new(3, &[]);
+    scene.run(2.0);
+    scene.network = |_, pod| when(pod == 3, Drops);
+    for _ in 0..200 {
+        if scene.failed == 0 {
+            scene.tick();
+        }
+    }
+    scene.clients.clear();
+    scene.run(0.8);
+    assert_eq!((scene.failed, scene.ejected()), (1, vec![3]));
+}
+
+#[test]
 fn what_is_not_the_backends_fault_takes_nobody_out() {
     let troubles: [(&str, Network); 8] = [
         ("a policy refuses one client", |client, _| {

@@ -70,7 +70,7 @@ pub struct Probe {
     pub patience: Duration,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ProbeTarget {
     Address(SocketAddr),
     /// That of the default route, on this port.

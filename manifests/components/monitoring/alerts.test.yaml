@@ -278,7 +278,15 @@ tests:
   - {series: 'sluice_conntrack_limit{job="kube-sluice",node="busy"}', values: 1000x10}
   - {series: 'sluice_conntrack_entries{job="kube-sluice",node="unlimited"}', values: 900x10}
   - {series: 'sluice_conntrack_limit{job="kube-sluice",node="unlimited"}', values: 0x10}
+  - {series: 'sluice_service_backends{job="kube-sluice",namespace="shop",service="web",state="ejected"}', values: 1x10}
+  - {series: 'sluice_service_backends{job="kube-sluice",namespace="shop",service="cart",state="ejected"}', values: 1x2 0x8}
+  - {series: 'sluice_service_backends{job="kube-sluice",namespace="shop",service="cart",state="warming"}', values: 1x10}
   alert_rule_test:
+  - eval_time: 9m
+    alertname: KubeSluiceBackendEjected
+    exp_alerts:
+    - exp_labels: {severity: warning, namespace: shop, service: web}
+      exp_annotations: {summary: "shop/web has a backend that is ready, but takes no connections."}
   - eval_time: 9m
     alertname: KubeSluiceTurningClientsAway
     exp_alerts:

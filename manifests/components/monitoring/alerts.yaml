@@ -145,6 +145,12 @@ spec:
       labels: {severity: critical}
       annotations:
         summary: "{{ $labels.namespace }}/{{ $labels.service }} crowds conntrack, so its new clients are turned away."
+    - alert: KubeSluiceBackendEjected
+      expr: max by (namespace, service) (sluice_service_backends{job="kube-sluice",state="ejected"}) > 0
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $labels.namespace }}/{{ $labels.service }} has a backend that is ready, but takes no connections."
     - alert: KubeSluiceSynFlood
       expr: max by (namespace, service) (sluice_service_flooded{job="kube-sluice",defence="syn_cookies"}) == 1
       for: 5m

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
-use super::record::Record;
+use super::record::{OVERDUE, Record};
 use crate::model::{Backend, Family, Kind, Object, ObjectId, Placement};
 use crate::plan::Ailment;
 use crate::steering::orders::{ProbeTarget, Reply, Situation};
@@ -17,7 +17,6 @@ use crate::steering::orders::{ProbeTarget, Reply, Situation};
 /// A client sends its SYN again after a second, and the backend must be out by then. A backend is
 /// given twice as long as it last took, if that is more.
 const PATIENCE: Duration = Duration::from_millis(600);
-const SUSPICION: Duration = Duration::from_millis(200);
 /// So many refusals in a row need no further patience.
 const REFUSALS: usize = 3;
 const MOST_SIBLINGS: usize = 3;
@@ -33,11 +32,11 @@ pub fn patience(record: &Record) -> Duration {
 
 /// How long a handshake goes unanswered before probes are sent. They get the rest of the patience.
 pub fn suspicion(record: &Record) -> Duration {
-    SUSPICION.max(record.slowness.mul_f64(1.5))
+    OVERDUE.max(record.slowness.mul_f64(1.5))
 }
 
 pub fn probe_patience(record: &Record) -> Duration {
-    patience(record) - SUSPICION - MARGIN
+    patience(record) - OVERDUE - MARGIN
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,11 +146,10 @@ impl Inquiry {
         }
         // A flood fills the queues of all backends alike, and lets a probe through only by chance.
         let is_sound = |it: &Backend| records.get(it).is_none_or(|it| !it.fails_a_crowd());
+        // A client that waits for its one connection shows nothing more, so its past has to do.
+        let since = (!record.fails_all_its_clients(now)).then_some(first);
         let is_control = |sibling: &Record| {
-            let own = failures
-                .iter()
-                .filter(|it| sibling.has_served_since(it.client, first));
-            (own.count() >= 2 && !sibling.fails_a_crowd())
+            (failures.iter().any(|it| sibling.serves(it.client, since)) && !sibling.fails_a_crowd())
                 || (record.fails_a_crowd() && sibling.serves_everyone_since(first))
         };
         let mut siblings = self.siblings.iter().filter_map(|it| records.get(it));

@@ -72,14 +72,13 @@ impl Failover {
     }
 
     pub fn handle_probe(&mut self, result: ProbeResult, it: Situation, upshot: &mut Upshot) {
-        let Some(purpose) = self.probes.take(result.number) else {
-            return;
-        };
-        let ward = self.wards.get_mut(&purpose.service);
-        if ward.is_some_and(|ward| ward.handle_probe(&purpose, result, it.now)) {
-            upshot.touched.push(purpose.service.clone());
+        for purpose in self.probes.take(result.number) {
+            let ward = self.wards.get_mut(&purpose.service);
+            if ward.is_some_and(|ward| ward.handle_probe(&purpose, result, it.now)) {
+                upshot.touched.push(purpose.service.clone());
+            }
+            self.review(&purpose.service, it, upshot);
         }
-        self.review(&purpose.service, it, upshot);
     }
 
     pub fn deadline(&self) -> Option<Instant> {

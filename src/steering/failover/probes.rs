@@ -22,11 +22,14 @@ pub struct Purpose {
 
 #[derive(Debug, Default)]
 pub struct Probes {
-    under_way: HashMap<u64, Purpose>,
+    under_way: HashMap<u64, Vec<Purpose>>,
+    /// Those of them that go to witnesses.
+    to_witnesses: HashMap<ProbeTarget, u64>,
     sent: u64,
 }
 
 impl Probes {
+    /// When a node dies, the inquiries into all its pods share their probes to witnesses.
     pub fn send(
         &mut self,
         purpose: Purpose,
@@ -34,8 +37,19 @@ impl Probes {
         patience: Duration,
         upshot: &mut Upshot,
     ) {
+        if let Some(number) = self
+            .to_witnesses
+            .get(&target)
+            .filter(|_| purpose.role == Role::Witness)
+            && let Some(purposes) = self.under_way.get_mut(number)
+        {
+            return purposes.push(purpose);
+        }
         self.sent += 1;
-        self.under_way.insert(self.sent, purpose);
+        if purpose.role == Role::Witness {
+            self.to_witnesses.insert(target, self.sent);
+        }
+        self.under_way.insert(self.sent, vec![purpose]);
         upshot.orders.push(Order::Probe(Probe {
             number: self.sent,
             target,
@@ -59,7 +73,8 @@ impl Probes {
         self.send(purpose, target, patience, upshot);
     }
 
-    pub fn take(&mut self, number: u64) -> Option<Purpose> {
-        self.under_way.remove(&number)
+    pub fn take(&mut self, number: u64) -> Vec<Purpose> {
+        self.to_witnesses.retain(|_, probe| *probe != number);
+        self.under_way.remove(&number).unwrap_or_default()
     }
 }

@@ -11,6 +11,8 @@ use crate::steering::orders::{Answer, Sample};
 pub const MEMORY: Duration = Duration::from_secs(30);
 /// A failure says nothing of the present after this long.
 const FAILURE_MEMORY: Duration = Duration::from_secs(5);
+/// A handshake that has gone unanswered for this long is in doubt.
+pub const OVERDUE: Duration = Duration::from_millis(200);
 const MOST_FAILURES: usize = 8;
 const MOST_CLIENTS: usize = 4;
 /// So many different clients are not just one that a policy refuses.
@@ -20,6 +22,8 @@ const CROWD: usize = 3;
 pub struct Record {
     pub last_sample: Instant,
     last_answer: Option<Instant>,
+    /// When the latest handshake began that was refused or overdue, whatever came after it.
+    last_failure: Option<Instant>,
     /// How long its latest answer took.
     pub slowness: Duration,
     /// The latest clients to complete a handshake, which a forged one cannot, and when each began.
@@ -39,6 +43,7 @@ impl Record {
         Self {
             last_sample: now,
             last_answer: None,
+            last_failure: None,
             slowness: Duration::ZERO,
             served: SmallVec::new(),
             failures: Vec::new(),
@@ -51,6 +56,9 @@ impl Record {
         match sample.answer {
             Answer::Awaited | Answer::Refused => self.note_failure(Failure { client, began }),
             Answer::Accepted | Answer::Completed => self.note_answer(began, sample.waited),
+        }
+        if sample.answer == Answer::Refused || sample.waited >= OVERDUE {
+            self.last_failure = self.last_failure.max(Some(began));
         }
         if sample.answer == Answer::Completed {
             self.served.retain(|it| it.0 != client);
@@ -103,14 +111,28 @@ impl Record {
         self.served.iter().any(|it| it.0 == client)
     }
 
-    /// And has not failed it since.
-    pub fn has_served_since(&self, client: IpAddr, time: Instant) -> bool {
-        self.served.iter().any(|it| it.0 == client && it.1 > time)
+    /// It has served the client, after that time if one is given, and is not failing it now.
+    pub fn serves(&self, client: IpAddr, since: Option<Instant>) -> bool {
+        self.served
+            .iter()
+            .any(|it| it.0 == client && Some(it.1) > since)
             && self.failures.iter().all(|it| it.client != client)
     }
 
+    /// Nobody would miss it, as it fails every client that it has lately served.
+    pub fn fails_all_its_clients(&self, now: Instant) -> bool {
+        let failed = self.failed_clients();
+        let mut lately_served = self.served.iter().filter(|it| now - it.1 < MEMORY);
+        lately_served.all(|it| failed.contains(&it.0))
+    }
+
+    /// It has served several clients since then, and has not lately failed any.
     pub fn serves_everyone_since(&self, time: Instant) -> bool {
-        self.failures.is_empty() && self.served.first().is_some_and(|it| it.1 >= time)
+        let served = self.served.iter().filter(|it| it.1 > time);
+        served.count() >= 2
+            && self
+                .last_failure
+                .is_none_or(|it| it + FAILURE_MEMORY < time)
     }
 
     /// It fails one client, whom it has never served, and has just served others.

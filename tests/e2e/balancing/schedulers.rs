@@ -59,14 +59,22 @@ fn round_robin_is_exact_whatever_other_services_do_and_follows_weights() {
     );
     assert_eq!(status(&lab, "web")["balancing"], "round-robin");
 
-    files.delete(&web);
-    files.delete(&other);
-    eventually("the rounds to go", || {
-        !lab.node()
+    let rounds = || {
+        lab.node()
             .netns
             .nft_names("chains")
-            .contains("chain round-")
-    });
+            .matches("chain round-")
+            .count()
+    };
+    eventually_eq("a round for each port and family", 8, rounds);
+    files.delete(&web);
+    eventually_eq("its rounds to go", 4, rounds);
+    daemon.stop();
+    let mut cleanup = daemon::Launch::bare(&lab.node().netns)
+        .arg("--cleanup")
+        .spawn();
+    assert!(cleanup.wait_for_exit().success());
+    assert_eq!(rounds(), 0);
 }
 
 #[test]

@@ -133,6 +133,7 @@ fn a_json_log_is_json_to_its_last_line() {
     let launch = Launch::bare(&Netns::new()).args([
         "--logging-format=json",
         "--proxy-mode=ipvs",
+        "--ipvs-scheduler=sed",
         "--write-config-to=/proc/nowhere/config",
     ]);
     let (code, log) = finish(&launch);

@@ -52,7 +52,8 @@ fn a_namespace_that_asks_for_too_many_sets_is_closed_and_harms_no_other() {
     // This start takes seconds of CPU, which it must share with the other tests.
     daemon.wait_until_ready_within(deadline() * 4);
     daemon.wait_for_log("do not fit the node's budget");
-    assert!((MOST_SETS..MOST_SETS + 64).contains(&lab.node().netns.nft_count("set")));
+    let sets = lab.node().netns.nft_names("sets");
+    assert_eq!(sets.matches("set ranges6/").count(), MOST_SETS);
 
     let admits = |service: &Service, host| {
         is_admitted(lab.client(V6.documentation_ip(host)).tcp(service.lb(V6)))

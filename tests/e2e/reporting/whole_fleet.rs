@@ -42,6 +42,36 @@ fn add_node(api: &ApiServer, name: &str, host: &Node) {
 }
 
 #[test]
+fn the_fleet_says_which_nodes_have_ejected_a_backend() {
+    let lab = Lab::two_nodes();
+    let api = start_api(&lab);
+    let (web, admin) = (Service::new("mortal", 7).only(V4), api.admin_flag());
+    api.apply_all(web.with_slices([lab.pod("a"), lab.pod("b")]));
+    let _kubelets = Vec::from_iter(lab.nodes.iter().map(|it| forward_ports(&api, it)));
+    let _daemons = Vec::from_iter(
+        lab.nodes
+            .iter()
+            .map(|it| it.sluice(&api).arg(&admin).start()),
+    );
+    api.apply_all(["node-1", "node-2"].map(|node| daemon_pod(node, "template")));
+    lab.pod("b").netns.nft(
+        "table inet closed { chain in { type filter hook input priority 0; tcp dport 8080 reject with tcp reset; }; }",
+    );
+    let _clients = ["a", "c"].map(|pod| lab.pod(pod).client().tcp(web.cluster_ip(V4)).stream());
+    let row = format!(
+        "{}:8080 refuses connections node-1, node-2",
+        lab.pod("b").ip(V4)
+    );
+    eventually(&row, || {
+        let (_, table) = run(
+            &lab.outside,
+            &["status", "--fleet", &admin, "default/mortal"],
+        );
+        super::has_row(&table, &row)
+    });
+}
+
+#[test]
 fn one_answer_adds_up_every_node_and_names_those_that_disagree_or_are_silent() {
     let lab = Lab::two_nodes();
     let api = start_api(&lab);
