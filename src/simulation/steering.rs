@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::packet::Fate;
 use super::world::World;
-use crate::model::{FrontendKey, Kind, Protocol};
+use crate::model::{Change, FrontendKey, Kind, Protocol};
 use crate::plan::Load;
 use crate::plan::fixtures::{self, NODE, id};
 use crate::steering::{Answer, Counted, Order, ProbeResult, ProbeTarget, Reply, Sample};
@@ -234,7 +234,10 @@ impl Scene {
                 let counted = Counted::from_iter([(id("s1").into(), load)]);
                 (self.world.reconciler).handle_count(Some(counted), Duration::ZERO, now);
             }
-            Order::End(ending) => self.ended.extend(ending.endpoints),
+            Order::End(ending) if ending.frontends.contains(&frontend()) => {
+                self.ended.extend(ending.endpoints)
+            }
+            Order::End(_) => {}
         }
     }
 
@@ -468,6 +471,15 @@ fn connections_end_a_timeout_after_their_endpoint_left_even_if_no_daemon_saw_it_
 
     scene.open = [(pod(1), 1), (pod(7), 1)].into();
     scene.world.restart(&[]);
+    scene.run(10.5);
+    assert_eq!(scene.ended, [pod(2), pod(7)]);
+
+    // Its address passes to another Service, whose connections are not its to end.
+    let heir = fixtures::service("s2", 2, &["198.18.0.1"]);
+    scene.world.apply(vec![
+        Change::Delete(Kind::Service, id("s1")),
+        fixtures::apply(Kind::Service, &heir),
+    ]);
     scene.run(10.5);
     assert_eq!(scene.ended, [pod(2), pod(7)]);
 }

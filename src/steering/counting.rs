@@ -10,6 +10,8 @@ use crate::model::{FrontendKey, ObjectId, Pick};
 use crate::plan::{Frontend, Load, Plan};
 
 const SHORTEST_REST: Duration = Duration::from_millis(200);
+/// While there is no connection to count, an even draw is right anyway.
+const IDLE_REST: Duration = Duration::from_secs(2);
 /// A count walks all of conntrack, and may take this part of a CPU.
 const RESTS_PER_COUNT: u32 = 19;
 /// Each new load rewrites its Service's table. The Services that have waited longest go first.
@@ -110,6 +112,11 @@ impl Counting {
             (self.due, self.earliest) = (Some(now), Some(now + RETRY_PAUSE));
             return Vec::new();
         };
+        let shortest_rest = if counted.is_empty() {
+            IDLE_REST
+        } else {
+            SHORTEST_REST
+        };
         let mut answers = Vec::new();
         for id in asked {
             answers.extend(counted.get(&id).map(|load| (id.clone(), load.clone())));
@@ -134,7 +141,7 @@ impl Counting {
             upshot.touched.push(id.clone());
         }
         self.earliest = Some(now + took * 4);
-        let next = now + (took * RESTS_PER_COUNT).max(SHORTEST_REST);
+        let next = now + (took * RESTS_PER_COUNT).max(shortest_rest);
         self.due = self.due.or((!self.watched.is_empty()).then_some(next));
         answers
     }

@@ -24,7 +24,7 @@ pub struct Drains {
 struct Drain {
     timeout: Duration,
     /// With those that it has lost since the first of `left` did.
-    frontends: Arc<HashSet<FrontendKey>>,
+    frontends: HashSet<FrontendKey>,
     /// Those that are ready, and those that take new connections as a last resort.
     members: BTreeSet<IpAddr>,
     /// When each did.
@@ -63,9 +63,11 @@ impl Drains {
             drain.left.insert(address, (it.now, it.time));
         }
         if drain.left.is_empty() {
-            drain.frontends = Arc::default();
+            drain.frontends.clear();
         }
-        Arc::make_mut(&mut drain.frontends).extend(plan.frontends.iter().map(|it| it.key));
+        drain
+            .frontends
+            .extend(plan.frontends.iter().map(|it| it.key));
         (drain.timeout, drain.members) = (timeout, members);
         self.keep(id, drain, it, upshot);
         is_new
@@ -98,10 +100,14 @@ impl Drains {
             };
             let is_over = |_: &_, left: &mut (Instant, _)| left.0 + drain.timeout <= it.now;
             let over = drain.left.extract_if(.., is_over);
+            // A Service that has taken a frontend over may have the same pods.
+            let is_its_own =
+                |key: &&FrontendKey| it.cluster.winner(key).is_none_or(|it| *it == *id);
+            let frontends = drain.frontends.iter().filter(is_its_own).copied().collect();
             upshot.orders.push(Order::End(Ending {
                 endpoints: over.map(|(address, _)| address).collect(),
                 service: id.clone(),
-                frontends: drain.frontends.clone(),
+                frontends,
                 node_port_addresses: it.node.node_port_addresses.clone(),
             }));
             self.keep(&id, drain, it, upshot);

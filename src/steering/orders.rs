@@ -107,7 +107,7 @@ pub type Counted = HashMap<Arc<ObjectId>, Load>;
 #[derive(Debug)]
 pub struct Ending {
     pub service: Arc<ObjectId>,
-    pub frontends: Arc<HashSet<FrontendKey>>,
+    pub frontends: HashSet<FrontendKey>,
     pub node_port_addresses: Ranges,
     pub endpoints: BTreeSet<IpAddr>,
 }

@@ -145,7 +145,7 @@ impl Inquiry {
             return None;
         }
         // A flood fills the queues of all backends alike, and lets a probe through only by chance.
-        let is_sound = |it: &Backend| records.get(it).is_none_or(|it| !it.fails_a_crowd());
+        let is_sound = |it: &Backend| records.get(it).is_none_or(|it| it.is_sound_since(first));
         // A client that waits for its one connection shows nothing more, so its past has to do.
         let since = (!record.fails_all_its_clients(now)).then_some(first);
         let is_control = |sibling: &Record| {

@@ -119,6 +119,12 @@ impl Record {
             && self.failures.iter().all(|it| it.client != client)
     }
 
+    /// Since then it has served some client, or has failed none.
+    pub fn is_sound_since(&self, time: Instant) -> bool {
+        let has_failed = !self.failures.is_empty() || self.last_failure >= Some(time);
+        !self.fails_a_crowd() && (!has_failed || self.served.iter().any(|it| it.1 > time))
+    }
+
     /// Nobody would miss it, as it fails every client that it has lately served.
     pub fn fails_all_its_clients(&self, now: Instant) -> bool {
         let failed = self.failed_clients();
