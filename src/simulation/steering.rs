@@ -134,7 +134,7 @@ impl Scene {
     }
 
     fn percent_to(&mut self, number: u8) -> usize {
-        (0..1000).filter(|_| self.dial(1) == number).count() / 10
+        (0..2000).filter(|_| self.dial(1) == number).count() / 20
     }
 
     fn ejected(&self) -> Vec<u8> {

@@ -34,13 +34,14 @@ enum Step {
     EditPools,
     Switch,
     EndLeases,
+    RetireBlocks,
     Leave,
     AddClusterIps,
     ReleaseAddresses,
     DeleteCounters,
 }
 
-const STEPS: [Step; 15] = {
+const STEPS: [Step; 16] = {
     use Step::*;
     [
         AddCounters,
@@ -54,6 +55,7 @@ const STEPS: [Step; 15] = {
         EditPools,
         Switch,
         EndLeases,
+        RetireBlocks,
         Leave,
         AddClusterIps,
         ReleaseAddresses,
@@ -91,6 +93,8 @@ pub struct Job {
     unwanted_addresses: Vec<SharedAddress>,
     /// Those that the step in hand renews or ends.
     leases: Vec<Lease>,
+    /// A transaction by which all its frontends were written, once that matters.
+    switched: Option<Epoch>,
     /// The frontends that it took out of the table.
     pub removed: Vec<FrontendKey>,
 }
@@ -126,6 +130,7 @@ impl Job {
             interim_filters: HashMap::default(),
             unwanted_addresses: Vec::new(),
             leases: Vec::new(),
+            switched: None,
             removed: Vec::new(),
         }
     }
@@ -199,7 +204,7 @@ impl Job {
             }
             Step::AddBackendAddresses => self.first_cluster_ip(),
             Step::AddClusterIps => self.target.addresses.len() - self.first_cluster_ip(),
-            Step::Leave => ruleset.service(&self.service).frontends.len(),
+            Step::RetireBlocks | Step::Leave => ruleset.service(&self.service).frontends.len(),
             Step::ReleaseAddresses => {
                 if self.cursor == 0 {
                     let held = ruleset.service(&self.service).addresses.iter().copied();
@@ -305,6 +310,7 @@ impl Job {
             }
             Step::WritePinnable => return self.write_pinnable(ruleset, edits),
             Step::Switch => return self.switch(ruleset, edits),
+            Step::RetireBlocks => return self.retire_block(ruleset, edits, has_heir),
             Step::Leave => return self.leave(ruleset, edits, has_heir),
         }
         Progress::Done
@@ -506,6 +512,31 @@ impl Job {
         ruleset.affinity.timeouts.await_chain(timeout, edits)
     }
 
+    /// The Service has the frontend from an earlier job, and this one has not claimed it.
+    fn is_unwanted(&self, key: &FrontendKey, ruleset: &Ruleset) -> bool {
+        let claim = (ruleset.frontends.entries.get(key)).and_then(|entry| entry.claim.as_ref());
+        claim.is_some_and(|(owner, serial)| *owner == self.service && *serial != self.serial)
+    }
+
+    /// A block's ports may go on in blocks of other sizes. It stays until no packet can have missed
+    /// those, and its columns until no packet can have found it.
+    fn retire_block(
+        &mut self,
+        ruleset: &mut Ruleset,
+        edits: &mut Edits,
+        has_heir: &dyn Fn(&FrontendKey) -> bool,
+    ) -> Progress {
+        let key = ruleset.service(&self.service).frontends[self.cursor];
+        if !key.span.is_block() || !self.is_unwanted(&key, ruleset) {
+            return Progress::Done;
+        }
+        if !edits.is_settled(*self.switched.get_or_insert(edits.now)) || has_heir(&key) {
+            return Progress::Waiting;
+        }
+        ruleset.frontends.retire(&key, edits);
+        Progress::Done
+    }
+
     fn leave(
         &mut self,
         ruleset: &mut Ruleset,
@@ -513,25 +544,18 @@ impl Job {
         has_heir: &dyn Fn(&FrontendKey) -> bool,
     ) -> Progress {
         let key = ruleset.service(&self.service).frontends[self.cursor];
-        match ruleset
-            .frontends
-            .entries
-            .get(&key)
-            .and_then(|entry| entry.claim.as_ref())
-        {
-            Some((owner, serial)) if *owner == self.service && *serial != self.serial => {
-                if has_heir(&key) {
-                    return Progress::Waiting;
-                }
-                for route in RouteKind::BOTH {
-                    finish!(ruleset.affinity.pinnable.write(&key, route, None, edits));
-                }
-                ruleset.write_frontend(&key, Columns::default(), edits);
-                ruleset.frontends.entries.remove(&key);
-                self.removed.push(key);
-            }
-            _ => {}
+        if !self.is_unwanted(&key, ruleset) {
+            return Progress::Done;
         }
+        if has_heir(&key) || (key.span.is_block() && ruleset.frontends.has_unsettled_guard(&key)) {
+            return Progress::Waiting;
+        }
+        for route in RouteKind::BOTH {
+            finish!(ruleset.affinity.pinnable.write(&key, route, None, edits));
+        }
+        ruleset.write_frontend(&key, Columns::default(), edits);
+        ruleset.frontends.entries.remove(&key);
+        self.removed.push(key);
         Progress::Done
     }
 }

@@ -149,7 +149,8 @@ impl Inquiry {
         // A client that waits for its one connection shows nothing more, so its past has to do.
         let since = (!record.fails_all_its_clients(now)).then_some(first);
         let is_control = |sibling: &Record| {
-            (failures.iter().any(|it| sibling.serves(it.client, since)) && !sibling.fails_a_crowd())
+            (failures.iter().any(|it| sibling.serves(it.client, since))
+                && sibling.is_sound_since(first))
                 || (record.fails_a_crowd() && sibling.serves_everyone_since(first))
         };
         let mut siblings = self.siblings.iter().filter_map(|it| records.get(it));

@@ -119,9 +119,9 @@ impl Record {
             && self.failures.iter().all(|it| it.client != client)
     }
 
-    /// Since then it has served some client, or has failed none.
+    /// It has served some client since then, or has not lately failed any.
     pub fn is_sound_since(&self, time: Instant) -> bool {
-        let has_failed = !self.failures.is_empty() || self.last_failure >= Some(time);
+        let has_failed = !self.failures.is_empty() || self.has_failed_around(time);
         !self.fails_a_crowd() && (!has_failed || self.served.iter().any(|it| it.1 > time))
     }
 
@@ -132,13 +132,15 @@ impl Record {
         lately_served.all(|it| failed.contains(&it.0))
     }
 
+    fn has_failed_around(&self, time: Instant) -> bool {
+        self.last_failure
+            .is_some_and(|it| it + FAILURE_MEMORY >= time)
+    }
+
     /// It has served several clients since then, and has not lately failed any.
     pub fn serves_everyone_since(&self, time: Instant) -> bool {
         let served = self.served.iter().filter(|it| it.1 > time);
-        served.count() >= 2
-            && self
-                .last_failure
-                .is_none_or(|it| it + FAILURE_MEMORY < time)
+        served.count() >= 2 && !self.has_failed_around(time)
     }
 
     /// It fails one client, whom it has never served, and has just served others.

@@ -72,6 +72,15 @@ impl Frontends {
         self.unsettled.retain(|_, since| *since > epoch);
     }
 
+    /// No further packet finds it, but those that have keep its columns.
+    pub fn retire(&mut self, frontend: &FrontendKey, edits: &mut Edits) {
+        let entry = self.entries.get_mut(frontend);
+        if entry.is_some_and(|it| std::mem::take(&mut it.is_served)) {
+            edits.delete(&KeyKind::of(frontend).frontends(), &frontend_key(frontend));
+            self.unsettled.insert(*frontend, edits.now);
+        }
+    }
+
     /// A frontend is served if it has a route. Returns its old columns, if they or that differ.
     pub fn write(
         &mut self,

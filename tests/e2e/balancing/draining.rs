@@ -22,7 +22,7 @@ fn idle_connections_to_a_pod_that_left_go_on_and_are_then_reset_at_both_ends() {
     let lab = Lab::two_nodes();
     let web = Service::new("web", 1)
         .load_balancer()
-        .annotation(DRAIN_TIMEOUT, "3s");
+        .annotation(DRAIN_TIMEOUT, "1h");
     let (plain, files) = (Service::new("plain", 2), Manifests::new());
     for service in [&web, &plain] {
         files.apply_all(service.with_slices([lab.pod("c")]));
@@ -53,6 +53,9 @@ fn idle_connections_to_a_pod_that_left_go_on_and_are_then_reset_at_both_ends() {
         ask(&lab, "status web").contains("its connections are reset in")
     });
 
+    assert!(doomed.iter().all(|it| is_on(it, "c")));
+
+    files.apply(web.clone().annotation(DRAIN_TIMEOUT, "3s"));
     doomed.iter().for_each(|it| wait_for_reset(it.socket()));
     assert!(left.elapsed() >= Duration::from_secs(3));
     eventually_eq("the pod to have only the bystander", 1, || {
