@@ -111,10 +111,10 @@ fn a_refusing_backend_is_left_and_a_dead_daemon_lets_it_back() {
 
     filter(&lab.pod("b").netns, "tcp dport 8080 reject with tcp reset");
     let probe = lab.outsider().tcp(web.lb(V4));
-    let clients = [hasty(probe.clone()), hasty(pinned.clone())];
+    let (client, pinned_client) = (hasty(probe.clone()), hasty(pinned.clone()));
     let refusing = format!("{EJECTIONS}{{cause=\"refusing\"}}");
     eventually_eq("both ejections", Some(2.0), || daemon.metric(&refusing));
-    drop(clients);
+    drop(pinned_client);
     assert_eq!(pinned.wait_for_answer().pod, "a");
     assert_eq!(lab.outsider().udp(web.lb(V4)).pods(40), ["a", "b"]);
     let health = daemon.get(31999, "/").body.replace(char::is_whitespace, "");
@@ -124,6 +124,7 @@ fn a_refusing_backend_is_left_and_a_dead_daemon_lets_it_back() {
         status(&lab, "web")["ejected"][0]["onTrial"] == false
     });
     daemon.kill();
+    drop(client);
     mend(&lab.pod("b").netns);
     assert_eq!(probe.pods(40), ["a"]);
     wait::retry(
@@ -150,7 +151,31 @@ fn a_policy_a_slow_backend_a_flood_and_a_lost_uplink_take_nobody_out() {
         let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
         words.nth(1).unwrap().parse::<u32>().unwrap()
     };
-    let client = hasty(lab.pod("a").client().tcp(web.cluster_ip(V4)));
+    let probe = lab.pod("a").client().tcp(web.cluster_ip(V4));
+    let well = hasty(probe.clone());
+    well.wait_for_more(100);
+    drop(well);
+    assert_eq!(probes_sent(), 0);
+
+    // Each SYN-ACK comes a quarter of a second after the one before, at the earliest.
+    let shaping = "qdisc add dev eth0 root handle 1: htb
+                   class add dev eth0 parent 1: classid 1:1 htb rate 2400bit burst 1 cburst 1 quantum 1500";
+    c.exec("tc", &["-batch", "-"], shaping);
+    c.nft("table inet slow { chain out { type filter hook output priority 0; tcp flags & syn == syn meta priority set 0x10001; }; }");
+    let patient = probe.clone().patience(Duration::from_secs(5));
+    let time = |_| {
+        let began = std::time::Instant::now();
+        patient.connect();
+        began.elapsed()
+    };
+    assert!(
+        (0..40).map(time).max() > Some(Duration::from_millis(150)),
+        "it was never slow"
+    );
+    assert_eq!(daemon.metric(EJECTIONS), Some(0.0), "a slow backend");
+    c.nft("delete table inet slow");
+
+    let client = hasty(probe.clone());
     let endure = |trouble: &str| {
         let before = probes_sent();
         eventually(trouble, || probes_sent() > before);
@@ -158,8 +183,6 @@ fn a_policy_a_slow_backend_a_flood_and_a_lost_uplink_take_nobody_out() {
         assert_eq!(daemon.metric(EJECTIONS), Some(0.0), "{trouble}");
     };
     client.wait_for_more(100);
-    assert_eq!(probes_sent(), 0);
-
     filter(c, &format!("ip saddr {} drop", lab.pod("a").ip(V4)));
     endure("a policy that refuses the client");
     mend(c);
@@ -178,30 +201,14 @@ fn a_policy_a_slow_backend_a_flood_and_a_lost_uplink_take_nobody_out() {
             .tcp(web.cluster_ip(V4))
             .wait_for_pod(pod);
     }
-    drop(client);
 
-    // A SYN-ACK that follows another closely waits for the bucket to fill.
-    c.exec(
-        "tc",
-        &Vec::from_iter("qdisc add dev eth0 root tbf rate 2kbit burst 100 limit 150".split(' ')),
-        "",
+    assert_eq!(
+        daemon.metric(EJECTIONS),
+        Some(0.0),
+        "an uplink that is back"
     );
-    let patient = lab
-        .pod("a")
-        .client()
-        .tcp(web.cluster_ip(V4))
-        .patience(Duration::from_secs(5));
-    let mut longest = Duration::ZERO;
-    for _ in 0..30 {
-        let began = std::time::Instant::now();
-        patient.connect();
-        longest = longest.max(began.elapsed());
-    }
-    assert!(longest > Duration::from_millis(200), "it was never slow");
-    assert_eq!(daemon.metric(EJECTIONS), Some(0.0), "a slow backend");
 
     // The control.
-    let _client = hasty(lab.pod("a").client().tcp(web.cluster_ip(V4)));
     filter(&lab.pod("d").netns, "drop");
     eventually("a death to be noticed", || {
         daemon.metric(EJECTIONS) >= Some(1.0)
