@@ -3,6 +3,7 @@
 pub mod census;
 pub mod clients;
 mod denial_log;
+pub mod descriptors;
 pub mod events;
 mod facts;
 pub mod flows;

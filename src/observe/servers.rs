@@ -4,46 +4,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use super::Observer;
+use super::descriptors::Budget;
 use super::health_checks::Listeners;
 use super::http::{self, Pool};
 use super::routes::{Port, Routes};
 use super::view::Question;
 
-/// Descriptors that the servers leave to the rest of the daemon.
-const RESERVED_DESCRIPTORS: usize = 160;
 /// The nice value of the threads that write long replies, so that the sync loop comes first.
 const REPLY_NICENESS: i32 = 10;
 
-/// How the limit on open files is shared out.
-struct Budget {
-    health_connections: usize,
-    /// For the metrics port, and as many for the status port. Each may take a thread.
-    report_connections: usize,
-    health_check_connections: usize,
-    health_check_listeners: usize,
-}
-
-impl Budget {
-    fn new(limit: usize) -> Self {
-        let unit = (limit / 64).clamp(2, 32);
-        let (health, report, health_check) = (4 * unit, unit, 8 * unit);
-        let others = RESERVED_DESCRIPTORS + health + 2 * report + health_check;
-        Self {
-            health_connections: health,
-            report_connections: report,
-            health_check_connections: health_check,
-            health_check_listeners: limit.saturating_sub(others).max(unit),
-        }
-    }
-}
-
 pub fn start(observer: &Arc<Observer>, questions: mpsc::Sender<Question>) -> anyhow::Result<()> {
-    let budget = Budget::new(raise_limit_on_open_files()?);
+    let budget = Budget::claim()?;
     let settings = &observer.settings;
     let mut ports = Vec::new();
     for (port, address, connections) in [
@@ -105,13 +80,6 @@ pub fn start(observer: &Arc<Observer>, questions: mpsc::Sender<Question>) -> any
         .name("http".into())
         .spawn(move || runtime.block_on(health_checks))?;
     Ok(())
-}
-
-/// Returns the limit that is then in force.
-fn raise_limit_on_open_files() -> nix::Result<usize> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let limit = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-    Ok(limit.try_into().unwrap_or(usize::MAX))
 }
 
 /// Waits for an address that the proxy we replace may still hold.

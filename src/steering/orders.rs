@@ -68,6 +68,8 @@ pub struct Probe {
     pub number: u64,
     pub target: ProbeTarget,
     pub patience: Duration,
+    /// Its Service has its share of probes under way already, so it gives way to those of others.
+    pub is_extra: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

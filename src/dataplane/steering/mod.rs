@@ -9,9 +9,8 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
-
 use crate::observe::Observer;
+use crate::observe::descriptors::Budget;
 use crate::steering::{Counted, Order, ProbeResult, Sample};
 use crate::wire::nft::Table;
 use connections::Chore;
@@ -28,7 +27,7 @@ pub struct Steerer<T> {
     reports: tokio::sync::mpsc::Sender<T>,
     tables: mpsc::Sender<Table>,
     chores: mpsc::Sender<Chore>,
-    sockets: Arc<Semaphore>,
+    sockets: Arc<probe::Sockets>,
 }
 
 impl<T: From<Report> + Send + 'static> Steerer<T> {
@@ -57,7 +56,7 @@ impl<T: From<Report> + Send + 'static> Steerer<T> {
             reports,
             tables,
             chores,
-            sockets: Arc::new(Semaphore::new(probe::MOST_AT_ONCE)),
+            sockets: Arc::new(probe::Sockets::new(Budget::claim()?.probes)),
         })
     }
 

@@ -5,18 +5,36 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::model::Family;
 use crate::netlink::route::Routes;
 use crate::steering::{Probe, ProbeResult, ProbeTarget, Reply};
 
-pub const MOST_AT_ONCE: usize = 256;
+/// A quarter of them are kept from extra probes, so that one Service cannot take them all.
+pub struct Sockets {
+    free: Semaphore,
+    kept: usize,
+}
 
-pub async fn send(probe: Probe, sockets: &Semaphore) -> ProbeResult {
+impl Sockets {
+    pub fn new(count: usize) -> Self {
+        Self {
+            free: Semaphore::new(count),
+            kept: count / 4,
+        }
+    }
+
+    fn take(&self, is_extra: bool) -> Option<SemaphorePermit<'_>> {
+        let permit = self.free.try_acquire().ok()?;
+        (!is_extra || self.free.available_permits() >= self.kept).then_some(permit)
+    }
+}
+
+pub async fn send(probe: Probe, sockets: &Sockets) -> ProbeResult {
     let began = Instant::now();
-    let reply = match (sockets.try_acquire(), address_of(probe.target)) {
-        (Ok(_permit), Some(address)) => {
+    let reply = match (sockets.take(probe.is_extra), address_of(probe.target)) {
+        (Some(_permit), Some(address)) => {
             match tokio::time::timeout(probe.patience, TcpStream::connect(address)).await {
                 Ok(Ok(_)) => Reply::Connected,
                 Ok(Err(error)) => reply_of(error.kind()),
@@ -55,5 +73,18 @@ fn address_of(target: ProbeTarget) -> Option<SocketAddr> {
             };
             Routes::open().ok()?.gateway_to(nowhere, port).ok()?
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extra_probes_leave_sockets_for_other_services() {
+        let sockets = Sockets::new(256);
+        let take_all = |is_extra| Vec::from_iter((0..1000).filter_map(|_| sockets.take(is_extra)));
+        let extra = take_all(true);
+        assert_eq!((extra.len(), take_all(false).len()), (192, 64));
     }
 }
