@@ -566,11 +566,7 @@ impl Firewall {
         let is_its_own = |key: &&FrontendKey| {
             key.span.is_block() && service.cluster_ips[key.family()] == Some(key.address)
         };
-        frontends.filter(is_its_own).map(|key| PortRange {
-            first: key.port,
-            last: key.range().last,
-            protocol: Some(key.protocol),
-        })
+        frontends.filter(is_its_own).map(|key| key.range().into())
     }
 
     fn kept_tests(

@@ -141,8 +141,14 @@ impl From<SocketAddr> for Backend {
     }
 }
 
+impl From<Backend> for SocketAddr {
+    fn from(backend: Backend) -> Self {
+        Self::new(backend.address, backend.port)
+    }
+}
+
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        SocketAddr::new(self.address, self.port).fmt(f)
+        SocketAddr::from(*self).fmt(f)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Protocol;
+use super::{PortRange, Protocol};
 
 /// How many ports a frontend or a Service port stands for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -104,6 +104,16 @@ impl ServedRange {
             joins
         });
         ranges
+    }
+}
+
+impl From<ServedRange> for PortRange {
+    fn from(range: ServedRange) -> Self {
+        Self {
+            first: range.first,
+            last: range.last,
+            protocol: Some(range.protocol),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::nft::TableFamily;
 use super::{Attributes, Header, Socket, Writer, address};
 use crate::flood::{Fill, Handshake};
-use crate::model::{Family, Protocol};
+use crate::model::{Family, FrontendKey, Protocol};
 use crate::wire::Message;
 
 const NEW: u16 = 0;
@@ -98,6 +98,10 @@ impl Flow {
             has_reply_zone: reply.bytes(TUPLE_ZONE).is_some(),
             id: entry.u32(ID)?,
         })
+    }
+
+    pub fn dialled_key(&self) -> FrontendKey {
+        FrontendKey::new(self.dialled, self.protocol)
     }
 
     fn write_identity(&self, entry: &mut Writer) {

@@ -193,6 +193,6 @@ fn written(guard: Option<&Arc<Guard>>, role: Role) -> LazyList<IpNet> {
 
 fn addresses(backends: &Arc<[Backend]>) -> LazyList<SocketAddr> {
     LazyList::new(backends.clone(), |backends| {
-        Box::new(backends.iter().map(|it| (it.address, it.port).into()))
+        Box::new(backends.iter().map(|&it| it.into()))
     })
 }

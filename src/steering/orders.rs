@@ -53,6 +53,12 @@ pub struct Sample {
     pub answer: Answer,
 }
 
+impl Sample {
+    pub fn is_answered(&self) -> bool {
+        matches!(self.answer, Answer::Accepted | Answer::Completed)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Answer {
     Awaited,

@@ -56,7 +56,7 @@ impl NotedHandshake {
         let end_length = key.len().checked_sub(8)? / 3 + 4;
         let (client, rest) = key.split_at_checked(end_length)?;
         let (dialled, server) = rest.split_at_checked(end_length)?;
-        let end = |bytes| parse_backend(bytes).map(|it| (it.address, it.port).into());
+        let end = |bytes| parse_backend(bytes).map(SocketAddr::from);
         Some(Self {
             client: end(client)?,
             dialled: end(dialled)?,

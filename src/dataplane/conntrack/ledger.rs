@@ -316,7 +316,7 @@ impl Ledger {
         suspects: &Suspects,
         link_to: impl FnOnce(IpAddr) -> Option<String>,
     ) -> Disposal {
-        let dialled = FrontendKey::new(flow.dialled, flow.protocol);
+        let dialled = flow.dialled_key();
         let node_port_addresses = &self.node.node_port_addresses;
         let served = dialled.resolve(node_port_addresses, |key| {
             self.frontends.get_key_value(&key)

@@ -40,7 +40,7 @@ impl HandshakeSweeper {
 
 fn sweep(frontends: &HashSet<FrontendKey>, node_port_addresses: &Ranges) -> io::Result<()> {
     let is_unanswered = |flow: &Flow| {
-        let dialled = FrontendKey::new(flow.dialled, flow.protocol);
+        let dialled = flow.dialled_key();
         flow.handshake != Handshake::Done
             && !flow.began_with_cookie
             && (dialled.resolve(node_port_addresses, |key| frontends.get(&key))).is_some()

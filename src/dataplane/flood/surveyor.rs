@@ -5,7 +5,6 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use crate::flood::{Fill, Pace, SampledFlow, Survey, Vigilance};
-use crate::model::FrontendKey;
 use crate::netlink::conntrack::{Conntrack, Selection};
 use crate::observe::Observer;
 
@@ -87,7 +86,7 @@ impl Watch {
             survey.flows.extend(flow.map(|flow| SampledFlow {
                 id: flow.id,
                 client: flow.client.ip(),
-                dialled: FrontendKey::new(flow.dialled, flow.protocol),
+                dialled: flow.dialled_key(),
                 handshake: flow.handshake,
                 window_scale: flow.window_scale,
             }));

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 
 use super::reset::Resets;
-use crate::model::FrontendKey;
 use crate::netlink::conntrack::{Conntrack, Flow, Selection};
 use crate::observe::Observer;
 use crate::steering::{Count, Counted, Ending};
@@ -47,17 +46,14 @@ pub fn run(
     }
 }
 
-fn dialled(flow: &Flow) -> FrontendKey {
-    FrontendKey::new(flow.dialled, flow.protocol)
-}
-
 /// `known` has the ids of the entries that the last count saw. It drops the order before it returns,
 /// so that the frontends can be edited without a copy.
 fn count(order: Count, known: &mut HashSet<u32>) -> io::Result<Counted> {
     let (mut counted, mut seen) = (Counted::default(), HashSet::default());
     Conntrack::open()?.walk(None, Selection::Translated, |flow| {
         let service = |it: Flow| {
-            dialled(&it).resolve(&order.node_port_addresses, |key| order.frontends.get(&key))
+            it.dialled_key()
+                .resolve(&order.node_port_addresses, |key| order.frontends.get(&key))
         };
         if let Some(flow) = flow.filter(Flow::is_translated)
             && let Some(service) = service(flow)
@@ -94,7 +90,7 @@ fn end(endings: &[Ending], observer: &Observer) -> io::Result<()> {
                     node_port_addresses,
                     ..
                 } = &endings[index];
-                dialled(&flow)
+                flow.dialled_key()
                     .resolve(node_port_addresses, |key| frontends.get(&key))
                     .is_some()
             });

@@ -76,11 +76,7 @@ fn find_port(item: &str, ports: &[ServicePort]) -> Option<PortRange> {
 fn find_range(item: &str, service: &Service) -> Option<PortRange> {
     let range = port_ranges::parse(item).ok()?;
     let is_served = service.port_ranges.iter().any(|it| it.contains(&range));
-    is_served.then_some(PortRange {
-        first: range.first,
-        last: range.last,
-        protocol: Some(range.protocol),
-    })
+    is_served.then_some(range.into())
 }
 
 pub fn of_policy(field: &List<PolicyPort>, reader: &mut Reader) -> PortSet {

@@ -23,7 +23,7 @@ pub fn count(plan: &Plan, node: &NodeView) -> io::Result<(Vec<BackendConnections
     let _turn = lock(&DUMPING);
     let frontends: HashSet<FrontendKey> = plan.frontends.iter().map(|it| it.key).collect();
     let frontend_of = |flow: &Flow| {
-        let dialled = FrontendKey::new(flow.dialled, flow.protocol);
+        let dialled = flow.dialled_key();
         dialled.resolve(&node.node_port_addresses, |key| frontends.get(&key))
     };
 
@@ -80,7 +80,7 @@ fn current_backends(plan: &Plan) -> BTreeMap<(SocketAddr, Protocol), BackendConn
             .filter(|list| read.insert((list.as_ptr(), protocol)))
             .flat_map(|list| list.iter())
         {
-            let address = SocketAddr::new(backend.address, backend.port);
+            let address = SocketAddr::from(*backend);
             backends.insert(
                 (address, protocol),
                 BackendConnections::idle(address, protocol, true),

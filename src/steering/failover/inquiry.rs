@@ -93,7 +93,7 @@ impl Inquiry {
         let spread = alike
             .iter()
             .step_by(alike.len().div_ceil(MOST_SIBLINGS).max(1));
-        let at = |it: Backend| ProbeTarget::Address(SocketAddr::new(it.address, it.port));
+        let at = |it: Backend| ProbeTarget::Address(it.into());
         let mut probes = Vec::from_iter(spread.map(|&it| (Role::Sibling(it), at(it))));
         if !is_local {
             let witnesses = witnesses(Family::of(suspect.address), it);

@@ -15,7 +15,7 @@ use std::time::Instant;
 use foldhash::{HashMap, HashSet};
 
 use super::agenda::Agenda;
-use super::orders::{Answer, ProbeResult, Sample, Situation, Upshot};
+use super::orders::{ProbeResult, Sample, Situation, Upshot};
 use crate::model::{Backend, FrontendKey, ObjectId, Protocol};
 use crate::plan::{Ejection, Plan};
 use probes::Probes;
@@ -55,7 +55,7 @@ impl Failover {
             let Some((id, plan, backend)) = attribute(sample, it) else {
                 continue;
             };
-            let is_answered = matches!(sample.answer, Answer::Accepted | Answer::Completed);
+            let is_answered = sample.is_answered();
             if is_answered && plan.hairpins.binary_search(&sample.server).is_err() {
                 self.remote_answer = self.remote_answer.max(Some(sample.began));
             }

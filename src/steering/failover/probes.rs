@@ -1,6 +1,5 @@
 //! The probes that are on their way, and what each is for.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -80,7 +79,7 @@ impl Probes {
             role: Role::Suspect,
             sent: now,
         };
-        let target = ProbeTarget::Address(SocketAddr::new(backend.address, backend.port));
+        let target = ProbeTarget::Address(backend.into());
         self.send(purpose, target, patience, upshot);
     }
 

@@ -1,7 +1,6 @@
 //! One Service's backends: those that are well, those under suspicion, and those that are out.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -61,7 +60,7 @@ impl Ward {
             .records
             .entry(backend)
             .or_insert_with(|| Record::new(now));
-        let is_answered = matches!(sample.answer, Answer::Accepted | Answer::Completed);
+        let is_answered = sample.is_answered();
         let Some((_, exile)) = self.exiles.iter_mut().find(|it| it.0 == backend) else {
             record.note(sample, now);
             if !is_answered && !record.failures().is_empty() && self.suspects.len() < MOST_SUSPECTS
@@ -198,7 +197,7 @@ impl Ward {
             }
             if let Some(cause) = inquiry.verdict(record, &self.records, now) {
                 let ejection = Ejection {
-                    backend: SocketAddr::new(backend.address, backend.port),
+                    backend: backend.into(),
                     cause,
                     since: review.situation.time,
                     on_trial: false,
