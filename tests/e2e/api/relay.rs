@@ -15,7 +15,7 @@ use kube::config::Kubeconfig;
 use tokio::runtime::Runtime;
 
 use crate::rig::daemon::Launch;
-use crate::rig::{ApiServer, Node};
+use crate::rig::{ApiServer, Node, eventually};
 
 const ADDRESS: &str = "10.0.0.2:8001";
 
@@ -54,10 +54,13 @@ impl Relay {
 
     pub fn start_as(api: &ApiServer, user: &str) -> Self {
         let runtime = api.netns.runtime();
-        let listener = api
-            .netns
-            .run(|| std::net::TcpListener::bind(ADDRESS))
-            .unwrap();
+        // A child that another test has just forked holds the last relay's socket until it execs.
+        let mut listener = None;
+        eventually("the relay's port to be free", || {
+            listener = api.netns.run(|| std::net::TcpListener::bind(ADDRESS)).ok();
+            listener.is_some()
+        });
+        let listener = listener.unwrap();
         listener.set_nonblocking(true).unwrap();
         let file = Kubeconfig::read_from(api.kubeconfig(user)).unwrap();
         let mut config = kube::Config::try_from(file).unwrap();
