@@ -8,6 +8,7 @@ use std::net::Ipv6Addr;
 use compact_str::CompactString;
 use ipnet::{IpNet, Ipv6Net};
 
+use super::register::Register;
 use super::{Column, Feature, KeyKind, NodeSet, NodeSetVersions, Options, PoolKind, Version};
 use crate::firewall::LinkPattern;
 use crate::model::{Family, Protocol, source_prefix_length};
@@ -78,12 +79,31 @@ impl Layout<'_> {
 
     /// Sends the packets that dial a frontend to the chain for that frontend's kind.
     pub fn on_dialling(&self, chain: impl Fn(KeyKind) -> CompactString) -> Vec<Rule> {
+        let rules = |kind| self.on_dialling_kind(kind, &chain(kind));
+        self.key_kinds().flat_map(rules).collect()
+    }
+
+    /// The same, but most packets need no priority saved, and take a shortcut of one lookup. They go
+    /// to `shortcut`'s chain, with their frontend's filter in the register, or else its route.
+    pub fn on_dialling_or_shortcut(
+        &self,
+        chain: impl Fn(KeyKind) -> CompactString,
+        shortcut: impl Fn(KeyKind) -> CompactString,
+    ) -> Vec<Rule> {
         let mut rules = Vec::new();
         for kind in self.key_kinds() {
-            let matches = self.dialling(kind).into_iter();
-            rules.extend(matches.map(|it| it.goto(&chain(kind))));
+            if !kind.node_ports && !kind.span.is_block() {
+                let unsaved = Rule::new().holds(0).family(kind.family);
+                let found = unsaved.priority_from(&kind.fields(), &Column::Shortcut.map(kind));
+                rules.push(found.goto(&shortcut(kind)));
+            }
+            rules.extend(self.on_dialling_kind(kind, &chain(kind)));
         }
         rules
+    }
+
+    fn on_dialling_kind(&self, kind: KeyKind, chain: &str) -> Vec<Rule> {
+        Vec::from_iter(self.dialling(kind).into_iter().map(|it| it.goto(chain)))
     }
 
     /// Matches for the packets that dial a frontend of this kind.

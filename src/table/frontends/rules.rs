@@ -24,7 +24,6 @@ impl Layout<'_> {
             true => self.chain(REFUSE, [Rule::new().reset(), Rule::new().reject()]),
             false => self.chain(REFUSE, [Rule::new().then(Verdict::Drop)]),
         }
-        let mut services = Vec::new();
         for kind in self.key_kinds() {
             self.routes(kind);
             self.without_backend(kind);
@@ -34,19 +33,9 @@ impl Layout<'_> {
             self.extras(kind);
             self.routed(kind);
             self.admission(kind);
-            // Most packets need no priority saved, and take a shortcut of one lookup.
-            if !kind.node_ports && !kind.span.is_block() {
-                let unsaved = Rule::new().holds(0).family(kind.family);
-                let shortcuts = &Column::Shortcut.map(kind);
-                let found = unsaved.priority_from(&kind.fields(), shortcuts);
-                services.push(found.goto(&kind.name("admit")));
-            }
-            services.extend(
-                self.dialling(kind)
-                    .into_iter()
-                    .map(|it| it.goto(&kind.name("frontend"))),
-            );
         }
+        let services =
+            self.on_dialling_or_shortcut(|it| it.name("frontend"), |it| it.name("admit"));
         let mut arriving = services.clone();
         arriving.extend(self.options.families().map(turn_relays_away));
         for (hook, name, rules) in [

@@ -4,7 +4,7 @@
 //! drop the later fragments of an IPv6 packet that has a header behind its fragment header, and a
 //! bridge sees frames only after `br_netfilter` has translated them.
 
-use super::rules::screen_chain;
+use super::rules::{screen_chain, screen_found_chain};
 use crate::table::base::{KeyKind, Layout};
 use crate::wire::nft::numbers::DATA_VALUE;
 use crate::wire::nft::{BaseChain, Batch, Field, Hook, Rule, RuleDump, Table, TableDump};
@@ -93,7 +93,8 @@ fn link_of(rule: &RuleDump) -> Option<u32> {
 
 impl Layout<'_> {
     pub fn early_drop(&mut self) {
-        self.chain(EARLY_SYN, self.on_dialling(screen_chain));
+        let syn = self.on_dialling_or_shortcut(screen_chain, screen_found_chain);
+        self.chain(EARLY_SYN, syn);
         let mut early = vec![Rule::new().bare_syn().goto(EARLY_SYN)];
         if self.options.stateless_ingress {
             early.extend(self.options.families().map(|family| {

@@ -25,6 +25,11 @@ pub fn screen_chain(kind: KeyKind) -> CompactString {
     kind.name("screen")
 }
 
+/// The same, for a packet that has its frontend's filter in the register, or else its route.
+pub fn screen_found_chain(kind: KeyKind) -> CompactString {
+    kind.name("screen-found")
+}
+
 pub fn judge_chain(family: Family) -> CompactString {
     per_family("judge", family)
 }
@@ -68,12 +73,13 @@ impl Layout<'_> {
 
     /// A packet gets by only if a lookup says so, with an open route or a verdict that admits.
     fn screening(&mut self, kind: KeyKind) {
-        let guarded = kind.name("screen-guarded");
+        let guarded = screen_found_chain(kind);
         let let_by = |verdict| Rule::new().holds(verdict).goto(register::RESTORE);
         let drop = Rule::new().then(Verdict::Drop);
         self.chain(
             guarded.clone(),
             [
+                (Rule::new().flags_are(flag::GUARDED, 0)).goto(register::RESTORE),
                 Rule::new().jump(&judge_chain(kind.family)),
                 Rule::new().holds(DENY).goto(&kind.name("denied")),
                 let_by(ADMIT),

@@ -9,6 +9,7 @@ use crate::wire::nft::{BaseChain, Field, Hook, Rule, Verdict};
 /// After conntrack, and before any NAT.
 const SCREEN_PRIORITY: i32 = -110;
 const UNTRACKED: &str = "untracked";
+const SHIELD: &str = "loopback-shield";
 
 impl Layout<'_> {
     pub fn screen(&mut self) {
@@ -54,7 +55,7 @@ impl Layout<'_> {
     }
 
     /// With `route_localnet` on, a neighbour could otherwise reach what listens on loopback.
-    fn loopback_shield(&self) -> Vec<Rule> {
+    fn loopback_shield(&mut self) -> Vec<Rule> {
         let routing = &self.node.host.loopback_routing;
         if !self.node.rules.loopback_node_ports && !routing.is_opened_by_us {
             return Vec::new();
@@ -70,6 +71,12 @@ impl Layout<'_> {
             }
             rule.then(Verdict::Drop)
         };
-        vec![shield(Field::Destination), shield(Field::Source)]
+        let ends = [Field::Destination, Field::Source];
+        self.chain(SHIELD, ends.map(shield));
+        // Every packet meets these. The kernel tests a byte of a header in line, where it would call
+        // a function for the family.
+        let may_be_loopback =
+            |field: fn(Family) -> Field| Rule::new().is(field(Family::V4), &[127]);
+        ends.map(|it| may_be_loopback(it).jump(SHIELD)).into()
     }
 }
