@@ -12,12 +12,12 @@ const ROWS: [(Measure, f64); 5] = [
     (Measure::SteadyMemory, 1e6),
     (Measure::PeakMemory, 1e6),
 ];
-const COLOURS: [&str; 3] = ["#0072b2", "#e69f00", "#999999"];
+const COLOURS: [&str; 4] = ["#0072b2", "#e69f00", "#d55e00", "#999999"];
 const MARGIN: usize = 16;
 const TOP: usize = 84;
 const COLUMN: usize = 400;
 const BAR: usize = 16;
-const GROUP: usize = 5 * BAR;
+const GROUP: usize = 6 * BAR;
 /// The length that stands for a factor of ten.
 const DECADE: usize = 44;
 const DECADES: usize = 7;
@@ -64,7 +64,7 @@ fn column(parts: &mut Vec<String>, x: usize, heat: &Heat) {
                 x + DECADE * decade,
                 top + BAR,
                 1,
-                3 * BAR,
+                4 * BAR,
                 "#e4e4e4",
             ));
         }

@@ -14,20 +14,23 @@ use crate::usage::{PeakMeter, Tree};
 const FEWEST_UPDATES: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Contestant {
     Sluice,
     Nftables,
+    /// kube-proxy's nftables mode, with the nft of Debian 13
+    NewNft,
     Iptables,
 }
 
 impl Contestant {
-    pub const ALL: [Self; 3] = [Self::Sluice, Self::Nftables, Self::Iptables];
+    pub const ALL: [Self; 4] = [Self::Sluice, Self::Nftables, Self::NewNft, Self::Iptables];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Sluice => "kube-sluice",
             Self::Nftables => "kube-proxy nftables",
+            Self::NewNft => "kube-proxy, newer nft",
             Self::Iptables => "kube-proxy iptables",
         }
     }

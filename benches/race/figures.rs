@@ -31,8 +31,12 @@ pub enum Measure {
     GuardedServicePacket,
     OpenFlows,
     FloorPacket,
-    Throughput,
-    FloorThroughput,
+    BulkTcp,
+    FloorBulkTcp,
+    FlowPacket,
+    ManyFlowsPacket,
+    MissedPacket,
+    Exchange,
     DeniedSyn,
     ScatteredSyn,
     DeniedUdp,
@@ -119,8 +123,12 @@ impl Measure {
             Self::GuardedServicePacket => ("added to a packet of a guarded Service", Seconds),
             Self::OpenFlows => ("added to those three together", Seconds),
             Self::FloorPacket => ("the floor: a translated packet, in all", Seconds),
-            Self::Throughput => ("TCP through a guarded Service, per second", Bytes),
-            Self::FloorThroughput => ("the floor: TCP through plain NAT, per second", Bytes),
+            Self::BulkTcp => ("CPU per byte of bulk TCP, over plain NAT", Times),
+            Self::FloorBulkTcp => ("the floor: CPU for a gigabyte through plain NAT", Seconds),
+            Self::FlowPacket => ("a UDP packet of an open flow, over plain NAT", Times),
+            Self::ManyFlowsPacket => ("the same among 20,000 flows", Times),
+            Self::MissedPacket => ("a packet of no Service", Times),
+            Self::Exchange => ("a request and its response", Times),
             Self::DeniedSyn => ("added to a denied SYN", Seconds),
             Self::ScatteredSyn => ("added to a denied SYN from ever other sources", Seconds),
             Self::DeniedUdp => ("added to a denied UDP packet", Seconds),
@@ -278,8 +286,10 @@ impl Results {
             ("Linux", netns.exec("uname", &["-r"], "").trim().to_owned()),
             ("CPU", format!("{cores} × {}", model.unwrap_or("unknown"))),
         ];
+        let new_nft = Some(asset("debian-13/nft")).filter(|it| it.exists());
+        let setting = (setting.into_iter()).chain(new_nft.map(|it| ("newer nft", version(&it))));
         Self {
-            setting: setting.map(|(name, value)| (name.to_owned(), value)).into(),
+            setting: BTreeMap::from_iter(setting.map(|(name, value)| (name.to_owned(), value))),
             figures: Vec::new(),
         }
     }

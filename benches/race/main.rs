@@ -44,14 +44,14 @@ pub struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "sluice,nftables,iptables"
+        default_value = "sluice,nftables,new-nft,iptables"
     )]
     contestants: Vec<Contestant>,
     /// How kube-sluice is set up in `packets`
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "default,tc,syns-only,nftables,xdp,no-early-drop,iptables-mode,policy,metrics"
+        default_value = "iptables-mode,default,tc,syns-only,nftables,xdp,no-early-drop,policy,metrics"
     )]
     setups: Vec<Setup>,
     /// How many turns each node gets for one figure of `packets`

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::contestant::Contestant;
 use crate::packets::Expectation;
-use crate::rig::api_server::path_of;
+use crate::rig::api_server::{asset, path_of};
 use crate::rig::daemon::Launch;
 use crate::rig::{ApiServer, Cluster, Lab, Manifests, Netns, V4};
 use crate::store::{self, Stamp};
@@ -75,6 +75,11 @@ impl Stage {
             (Contestant::Sluice, Source::Api(api, _)) => node.sluice(&**api),
             (Contestant::Sluice, Source::Files(files)) => node.sluice(files),
             (Contestant::Nftables, _) => node.kube_proxy(self.api(), "nftables"),
+            (Contestant::NewNft, _) => {
+                let (folder, path) = (asset("debian-13"), std::env::var("PATH").unwrap());
+                let launch = node.kube_proxy(self.api(), "nftables");
+                launch.env("PATH", &format!("{}:{path}", folder.display()))
+            }
             (Contestant::Iptables, _) => node.kube_proxy(self.api(), "iptables"),
         }
     }

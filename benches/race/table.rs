@@ -1,6 +1,6 @@
 //! The results as Markdown.
 
-use crate::contestant::Contestant::{self, Iptables, Nftables, Sluice};
+use crate::contestant::Contestant::{self, Iptables, NewNft, Nftables, Sluice};
 use crate::figures::{Figure, Heat, Measure, Results, rounded};
 use crate::scenarios::Scenario;
 
@@ -56,7 +56,7 @@ fn figures(heat: &Heat) -> Vec<String> {
     let mut titles = vec!["Measure"];
     titles.extend(contestants.iter().map(|contestant| contestant.name()));
     if contested {
-        titles.extend(["nftables ÷ ours", "better mode ÷ ours"]);
+        titles.extend(["nftables ÷ ours", "the best of them ÷ ours"]);
     }
     let mut measures = Vec::new();
     for figure in &heat.figures {
@@ -75,7 +75,7 @@ fn figures(heat: &Heat) -> Vec<String> {
         );
         if contested {
             // A run that was cut short says only that its figure is larger still.
-            let modes = [Nftables, Iptables].into_iter().filter_map(of);
+            let modes = [Nftables, NewNft, Iptables].into_iter().filter_map(of);
             let better = modes.min_by(|a, b| a.value.total_cmp(&b.value));
             let ours = of(Sluice).filter(|_| COMPARED.contains(&measure));
             cells.extend([of(Nftables), better].map(|peer| ratio(peer, ours).unwrap_or_default()));

@@ -40,6 +40,8 @@ bpf: true
 # Lets BPF drop denied UDP too where conntrack is a module. The daemon then starts with
 # CAP_SYS_ADMIN, and gives it up before it reads any input.
 bpfConntrack: false
+# Forwards open connections in BPF, past the forward chain. Read docs/fast-path.md first.
+fastPath: false
 # On a node with SELinux, an ordinary container may not use BPF.
 seLinuxType: spc_t
 # Sets the conntrack sysctls as kube-proxy does, from a privileged init container.

@@ -63,6 +63,11 @@ pub struct Flags {
     /// The most rules that one card is asked to hold
     #[arg(long, value_name = "RULES", default_value_t = 1024)]
     pub(super) hardware_offload_budget: usize,
+    /// Forward the packets of open connections in BPF, past conntrack and the forward chain
+    #[arg(long, action = ArgAction::Set, default_value_t = false, hide_default_value = true)]
+    #[arg(value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = parse_switch)]
+    pub(super) fast_path: bool,
     /// Denied packets to log per second and Service; 0 logs none
     #[arg(long, value_name = "RATE", default_value_t = 0)]
     pub(super) denial_log_rate: u32,

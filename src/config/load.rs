@@ -114,6 +114,7 @@ impl Flags {
             masquerade_bit: document.integer(mode.counterpart(fields::IPTABLES_MASQUERADE_BIT)),
             own_tables: self.table_ownership == TableOwnership::Auto,
             early,
+            fast_path: self.fast_path,
             denial_log_rate: self.denial_log_rate,
             conntrack: conntrack(document),
             sync_period: document.duration(sync_period),

@@ -24,6 +24,7 @@ fn for_command(argument: Arg) -> Arg {
         "state-dir",
         "status-",
         "early-drop",
+        "fast-path",
         "service-metrics",
         "conntrack-",
         "healthz-",

@@ -27,6 +27,7 @@ pub struct Config {
     /// Whether the kernel is asked to keep every other process from changing our table.
     pub own_tables: bool,
     pub early: EarlySettings,
+    pub fast_path: bool,
     /// Denied packets logged per second and Service; zero logs none.
     pub denial_log_rate: u32,
     pub conntrack: ConntrackSysctls,

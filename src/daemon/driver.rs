@@ -11,7 +11,9 @@ use tokio::sync::{mpsc, oneshot};
 use super::followers::Followers;
 use crate::config::Config;
 use crate::dataplane::bpf::ConntrackModule;
+use crate::dataplane::conntrack::Cleaner;
 use crate::dataplane::early::{EarlyDrop, HardwareOffload, OFFLOAD_TABLE};
+use crate::dataplane::fast_path::{FastFlows, FastPath};
 use crate::dataplane::flood::Surveyor;
 use crate::dataplane::steering::{Report, Steerer};
 use crate::dataplane::{self, Counters, IngressHooks, Kernel};
@@ -64,6 +66,7 @@ pub struct Driver {
     node: Option<Arc<NodeView>>,
     kernel: Kernel,
     early: EarlyDrop,
+    fast_path: Option<FastPath>,
     hooks: IngressHooks,
     counters: Counters,
     surveyor: Surveyor,
@@ -123,6 +126,18 @@ impl Driver {
         let sender = outcomes.clone();
         let report_survey = move |survey| _ = sender.blocking_send(Outcome::Survey(survey));
         let settings = dataplane::on_this_kernel(config.policy.clone(), missing);
+        let fast_flows = FastFlows::default();
+        let cleaner = Cleaner::start(observer.clone(), fast_flows.clone())?;
+        let fast_path = config.fast_path.then(|| {
+            let (flows, is_served) = (fast_flows.clone(), cleaner.is_served());
+            FastPath::start(
+                &host.links,
+                config.early.kind,
+                flows,
+                is_served,
+                observer.clone(),
+            )
+        });
         let driver = Self {
             reconciler: Reconciler::new(
                 options,
@@ -135,14 +150,17 @@ impl Driver {
             node: None,
             kernel,
             early,
+            fast_path: fast_path
+                .transpose()
+                .context("cannot start the fast path")?,
             hooks: IngressHooks::default(),
             counters: Counters::start(observer.clone(), delete_sources, report_cookies)
                 .context("cannot start reading counters")?,
             surveyor: Surveyor::start(observer.clone(), report_survey)
                 .context("cannot start watching for floods")?,
-            steerer: Steerer::start(observer.clone(), outcomes.clone())
+            steerer: Steerer::start(observer.clone(), fast_flows, outcomes.clone())
                 .context("cannot start watching backends")?,
-            followers: Followers::start(options, takeover, observer, events)?,
+            followers: Followers::start(options, takeover, cleaner, observer, events)?,
             outcomes,
         };
         Ok((driver, receiver))
@@ -151,6 +169,9 @@ impl Driver {
     pub fn handle_host(&mut self, host: Host) {
         self.reconciler
             .handle_host(view_of(&host, &self.loopback_routing));
+        if let Some(fast_path) = &self.fast_path {
+            fast_path.set_links(&host.links);
+        }
         self.host = host;
         self.followers
             .handle_host(&self.host, self.reconciler.cluster());

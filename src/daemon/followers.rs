@@ -46,6 +46,7 @@ impl Followers {
     pub fn start(
         options: Options,
         takeover: Takeover,
+        cleaner: Cleaner,
         observer: Arc<Observer>,
         events: Option<EventSink>,
     ) -> anyhow::Result<Self> {
@@ -55,7 +56,7 @@ impl Followers {
         });
         Ok(Self {
             reporter: Reporter::new(observer.clone(), events),
-            cleaner: Cleaner::start(observer.clone())?,
+            cleaner,
             cookies: BpfCookies::default(),
             handshakes: HandshakeSweeper::start()?,
             takeover,

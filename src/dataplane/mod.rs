@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod conntrack;
 mod counters;
 pub mod early;
+pub mod fast_path;
 pub mod flood;
 mod grace;
 mod hooks;

@@ -5,6 +5,7 @@ pub mod firewall;
 pub mod log;
 pub mod nft;
 pub mod route;
+pub mod routing_policy;
 mod socket;
 pub mod tc;
 

@@ -18,9 +18,13 @@ impl Routes {
 
     /// The link's name, or `None` if there is no route.
     pub fn link_to(&mut self, address: IpAddr) -> io::Result<Option<String>> {
-        let index = link_index(&self.route_to(address)?);
+        let index = self.link_index_to(address)?;
         let name = index.and_then(|index| nix::net::if_::if_indextoname(index).ok());
         Ok(name.map(|name| name.to_string_lossy().into_owned()))
+    }
+
+    pub fn link_index_to(&mut self, address: IpAddr) -> io::Result<Option<u32>> {
+        Ok(link_index(&self.route_to(address)?))
     }
 
     /// A port of the next hop, or `None` if there is none.

@@ -1,4 +1,4 @@
-//! The classic tc filters at a link's ingress. Numbers are those of `linux/rtnetlink.h` and
+//! A link's qdiscs and classic tc filters. Numbers are those of `linux/rtnetlink.h` and
 //! `linux/pkt_cls.h`, and unlike netfilter's they are in the host's byte order.
 //!
 //! `netlink-packet-route` fails a whole message over an option that it cannot parse, and these
@@ -17,6 +17,7 @@ const QDISC_PARENT: u32 = 0xffff_fff1;
 const QDISC_HANDLE: u32 = 0xffff_0000;
 /// The parent of the ingress filters, under either qdisc.
 const INGRESS: u32 = 0xffff_fff2;
+const EGRESS: u32 = 0xffff_fff3;
 const ALL_PROTOCOLS: u16 = (libc::ETH_P_ALL as u16).to_be();
 const BPF_NAME: u16 = 7;
 
@@ -27,6 +28,14 @@ pub struct Filter {
     pub is_bpf_for_all_protocols: bool,
     /// That of a BPF filter.
     pub name: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Qdisc {
+    pub link_index: u32,
+    pub kind: String,
+    /// It is `clsact` or `ingress`, which hold filters and queue nothing.
+    pub holds_filters: bool,
 }
 
 /// `struct tcmsg`, after the four bytes for which [`Header`] stands.
@@ -69,22 +78,39 @@ impl TrafficControl {
         Socket::open_on(NETLINK_ROUTE).map(Self)
     }
 
-    pub fn links_with_ingress_qdisc(&mut self) -> io::Result<Vec<u32>> {
-        let qdiscs = self.dump(libc::RTM_GETQDISC, &Subject::default(), |qdisc, _| {
-            (qdisc.parent == QDISC_PARENT).then_some(qdisc.link_index)
-        });
+    pub fn qdiscs(&mut self) -> io::Result<Vec<Qdisc>> {
+        let qdiscs = self.dump(
+            libc::RTM_GETQDISC,
+            &Subject::default(),
+            |qdisc, attributes| {
+                Some(Qdisc {
+                    link_index: qdisc.link_index,
+                    kind: attributes.text(TCA_KIND)?.into(),
+                    holds_filters: qdisc.parent == QDISC_PARENT,
+                })
+            },
+        );
         match qdiscs {
             // The kernel is built without traffic control.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Vec::new()),
-            links => links,
+            qdiscs => qdiscs,
         }
     }
 
     /// Those that a packet meets first, in the order that they run.
     pub fn ingress_filters(&mut self, link_index: u32) -> io::Result<Vec<Filter>> {
+        self.filters(link_index, INGRESS)
+    }
+
+    /// Under the older `ingress` qdisc, the kernel lists the ingress filters again.
+    pub fn egress_filters(&mut self, link_index: u32) -> io::Result<Vec<Filter>> {
+        self.filters(link_index, EGRESS)
+    }
+
+    fn filters(&mut self, link_index: u32, parent: u32) -> io::Result<Vec<Filter>> {
         let subject = Subject {
             link_index,
-            parent: INGRESS,
+            parent,
             ..Subject::default()
         };
         self.dump(libc::RTM_GETTFILTER, &subject, |filter, attributes| {

@@ -244,3 +244,23 @@ impl OffloadState {
         }
     }
 }
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FastPathState {
+    /// Why no packet takes it.
+    pub obstacle: Option<String>,
+    /// How many links it is on.
+    pub links: usize,
+    pub slow_links: Vec<SlowLink>,
+    pub flows: usize,
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+/// A link whose packets do not take the fast path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlowLink {
+    pub name: String,
+    pub reason: String,
+}

@@ -39,8 +39,9 @@ pub use crate::reconcile::RepairCause;
 use census::{Census, Fate, SourceCount, Tally};
 use denial_log::DenialLog;
 pub use facts::{
-    Denials, EarlyDropKind, FloodCounts, HealthCheck, InterfaceState, LimitCounts, OffloadState,
-    PolicyState, RangeState, ServiceCounts, ServiceState, SyncReport, TablesState, Totals, Traffic,
+    Denials, EarlyDropKind, FastPathState, FloodCounts, HealthCheck, InterfaceState, LimitCounts,
+    OffloadState, PolicyState, RangeState, ServiceCounts, ServiceState, SlowLink, SyncReport,
+    TablesState, Totals, Traffic,
 };
 use health::Health;
 use health_checks::HealthChecks;
@@ -75,6 +76,8 @@ pub struct Observer {
     interfaces: Latest<Vec<InterfaceState>>,
     /// `None` until BPF is loaded.
     early_drop_asks_conntrack: Latest<Option<bool>>,
+    /// `None` without `--fast-path`.
+    fast_path: Latest<Option<FastPathState>>,
     /// By the kernel's build options.
     missing_features: Latest<Vec<&'static str>>,
     tables: Latest<Option<TablesState>>,
@@ -103,6 +106,7 @@ impl Observer {
             lists: Latest::default(),
             interfaces: Latest::default(),
             early_drop_asks_conntrack: Latest::default(),
+            fast_path: Latest::default(),
             missing_features: Latest::default(),
             tables: Latest::default(),
             policy_state: Latest::default(),
@@ -217,6 +221,10 @@ impl Observer {
 
     pub fn set_early_drop_asks_conntrack(&self, asks: bool) {
         self.early_drop_asks_conntrack.set(Some(asks));
+    }
+
+    pub fn set_fast_path(&self, state: FastPathState) {
+        self.fast_path.set(Some(state));
     }
 
     pub fn set_missing_features(&self, names: Vec<&'static str>) {

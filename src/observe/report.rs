@@ -11,7 +11,9 @@ use super::clients::TopClient;
 use super::health::LastSync;
 use super::readings::Snapshot;
 use super::status::ServiceStatus;
-use super::{EarlyDropKind, FloodCounts, Observer, ServiceCounts, TablesState, Traffic, lock};
+use super::{
+    EarlyDropKind, FastPathState, FloodCounts, Observer, ServiceCounts, TablesState, Traffic, lock,
+};
 use crate::firewall::{ListSummary, PolicySummary};
 use crate::flood::Fill;
 use crate::model::{Problem, Protocol};
@@ -68,6 +70,8 @@ pub struct Report<Services = Vec<ServiceReport>> {
     pub interfaces: Vec<InterfaceReport>,
     /// Whether BPF drops more than SYNs. `None` until it is loaded.
     pub early_drop_asks_conntrack: Option<bool>,
+    /// `None` without `--fast-path`.
+    pub fast_path: Option<FastPathState>,
     pub missing_kernel_features: Vec<String>,
     pub lists: Vec<ListSummary>,
     pub policies: Vec<PolicySummary>,
@@ -209,6 +213,7 @@ impl<Services> Report<Services> {
             },
             interfaces: interfaces.collect(),
             early_drop_asks_conntrack: *observer.early_drop_asks_conntrack.get(),
+            fast_path: Option::clone(&observer.fast_path.get()),
             missing_kernel_features: (observer.missing_features.get().iter())
                 .map(|&it| it.into())
                 .collect(),

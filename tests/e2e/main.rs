@@ -13,6 +13,7 @@ mod doctor;
 mod events;
 mod explain;
 mod exposure;
+mod fast_path;
 mod faults;
 mod feed;
 mod field;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::{paired, take_turns};
+use super::{over_first, take_turns};
 use crate::figures::median;
 use crate::packets::tcp_socket;
 use crate::rig::Netns;
@@ -36,7 +36,5 @@ pub fn compare(routes: &[Route]) -> (f64, Vec<f64>) {
         let turn = || (0..HANDSHAKES_PER_TURN).map(|_| route.handshake());
         median(route.client.run(|| turn().collect()))
     });
-    let ratio = |ours: &Vec<f64>| paired(ours, &samples[0], |ours, first| ours / first);
-    let ratios = samples[1..].iter().map(ratio).collect();
-    (median(samples[0].clone()), ratios)
+    (median(samples[0].clone()), over_first(&samples))
 }

@@ -1,13 +1,12 @@
 //! The traffic that one node is sent, and the Services that it goes to.
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
-use std::time::Instant;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 
 use serde_json::{Value, json};
 
 use super::frames::{BATCH, Wire};
+use super::transfer::Transfer;
 use crate::packets::tcp_socket;
 use crate::rig::firewall::object;
 use crate::rig::lab::POD_PORT;
@@ -18,7 +17,8 @@ pub const RANGES: u32 = 1000;
 pub const FEED_ENTRIES: u32 = 40_000;
 /// The Services' port for bulk transfers, and the pod's.
 const BULK_PORT: u16 = 81;
-const FLOWS: u16 = 16;
+pub const FLOWS: u16 = 16;
+pub const MANY_FLOWS: u16 = 20_000;
 /// The guarded Service admits this /8, and a policy's feed denies hosts all over it.
 const FEED_NETWORK: Ipv4Addr = Ipv4Addr::new(30, 0, 0, 0);
 
@@ -28,6 +28,8 @@ pub enum Traffic {
     NoService,
     OpenService,
     GuardedService,
+    /// To the open Service, with other flows in each batch.
+    ManyFlows,
     /// From one batch of sources, again and again.
     DeniedSyn,
     DeniedUdp,
@@ -130,18 +132,22 @@ impl<'a> Lane<'a> {
     pub fn prepare(&mut self, traffic: Traffic) {
         let target = match traffic {
             Traffic::NoService => SocketAddr::new(self.lab.pod(PODS[0]).ip(V4), POD_PORT),
-            Traffic::OpenService => self.targets.open.cluster_ip(V4),
+            Traffic::OpenService | Traffic::ManyFlows => self.targets.open.cluster_ip(V4),
             _ => self.targets.guarded.lb(V4),
         };
         // Conntrack would renumber a flow whose reply looked like another's.
         let first_port = 20_000 + 100 * traffic as u16;
-        for port in (first_port..first_port + FLOWS).filter(|_| !traffic.is_denied()) {
+        let flows = match traffic {
+            Traffic::ManyFlows => MANY_FLOWS,
+            _ => FLOWS,
+        };
+        for port in (first_port..first_port + flows).filter(|_| !traffic.is_denied()) {
             let probe = self.lab.client(ADMITTED[0]).udp(target).source_port(port);
             probe.wait_for_answer();
         }
         let frame = |index: u16| {
             let denied = SocketAddrV4::new((self.denied_source)(index.into()), 1024 + index);
-            let admitted = SocketAddrV4::new(ADMITTED[0], first_port + index % FLOWS);
+            let admitted = SocketAddrV4::new(ADMITTED[0], first_port + index % flows);
             match traffic {
                 Traffic::DeniedSyn | Traffic::ScatteredSyn => {
                     self.wire.frame(Protocol::Tcp, denied, target)
@@ -152,6 +158,7 @@ impl<'a> Lane<'a> {
         };
         let batches = match traffic {
             Traffic::ScatteredSyn => FEED_ENTRIES as usize / BATCH,
+            Traffic::ManyFlows => usize::from(MANY_FLOWS).div_ceil(BATCH),
             _ => 1,
         };
         let batch =
@@ -168,6 +175,10 @@ impl<'a> Lane<'a> {
     /// So that neither a loss nor a leak can pass for speed.
     pub fn assert_arrivals(&self, batches: usize) {
         assert_eq!(self.wire.take_arrivals(), batches * BATCH);
+    }
+
+    pub fn forget_arrivals(&self) {
+        self.wire.take_arrivals();
     }
 
     /// Shows that the far end would count a denied packet if one came through.
@@ -191,34 +202,7 @@ impl<'a> Lane<'a> {
         let pod = &self.lab.pod(PODS[0]).netns;
         let listener = pod.run(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, BULK_PORT)));
         let socket = self.lab.outside.run(|| tcp_socket(Some(ADMITTED[0])));
-        socket.set_send_buffer_size(4 * Transfer::CHUNK).unwrap();
-        socket.set_tcp_nodelay(true).unwrap();
         let target = SocketAddr::new(self.targets.guarded.lb(V4).ip(), BULK_PORT);
-        socket.connect(&target.into()).unwrap();
-        Transfer {
-            sender: socket.into(),
-            receiver: listener.unwrap().accept().unwrap().0,
-        }
-    }
-}
-
-pub struct Transfer {
-    sender: TcpStream,
-    receiver: TcpStream,
-}
-
-impl Transfer {
-    const CHUNK: usize = 32 << 10;
-    const CHUNKS: usize = 8;
-
-    /// The bytes a second that one thread both sends and receives.
-    pub fn rate(&mut self) -> f64 {
-        let mut chunk = [0; Self::CHUNK];
-        let began = Instant::now();
-        for _ in 0..Self::CHUNKS {
-            self.sender.write_all(&chunk).unwrap();
-            self.receiver.read_exact(&mut chunk).unwrap();
-        }
-        (Self::CHUNK * Self::CHUNKS) as f64 / began.elapsed().as_secs_f64()
+        Transfer::open(socket, target, &listener.unwrap())
     }
 }

@@ -7,6 +7,7 @@ pub mod connections;
 pub mod floor;
 pub mod frames;
 pub mod lane;
+mod transfer;
 
 use crate::figures::median;
 
@@ -32,4 +33,10 @@ pub fn take_turns(
 pub fn paired(ours: &[f64], floor: &[f64], combine: fn(f64, f64) -> f64) -> f64 {
     let pairs = ours.iter().zip(floor);
     median(pairs.map(|(&ours, &floor)| combine(ours, floor)).collect())
+}
+
+/// How many times as long as the first lane each of the others takes.
+pub fn over_first(samples: &[Vec<f64>]) -> Vec<f64> {
+    let ratio = |ours: &Vec<f64>| paired(ours, &samples[0], |ours, first| ours / first);
+    samples[1..].iter().map(ratio).collect()
 }

@@ -4,6 +4,7 @@ mod clients;
 mod connections;
 mod defences;
 mod failover;
+mod fast_path;
 mod floods;
 mod packets;
 mod trials;
@@ -35,6 +36,8 @@ pub enum Scenario {
     Churn,
     /// Every contestant's cost of a packet, admitted or denied, with a list of 1,000 ranges
     Packets,
+    /// Every contestant's open connections against one DNAT rule, with --fast-path on
+    FastPath,
     /// Every contestant's cost of a new connection, at each size
     Connections,
     /// Every contestant's honest clients, under each kind of flood
@@ -87,6 +90,7 @@ impl Bench {
     pub fn run(&mut self, scenario: Scenario) {
         let with_own_stages: Option<fn(&Options, &mut Results)> = match scenario {
             Scenario::Packets => Some(packets::run),
+            Scenario::FastPath => Some(fast_path::run),
             Scenario::Floods => Some(floods::run),
             Scenario::Defences => Some(defences::run),
             Scenario::Failover => Some(failover::run),
@@ -153,9 +157,11 @@ fn workloads(scenario: Scenario, sizes: &[u32]) -> Vec<Workload> {
             sizes.iter().copied().map(Workload::new).collect()
         }
         Scenario::Restart | Scenario::Idle | Scenario::Churn => vec![large],
-        Scenario::Packets | Scenario::Floods | Scenario::Defences | Scenario::Failover => {
-            Vec::new()
-        }
+        Scenario::Packets
+        | Scenario::FastPath
+        | Scenario::Floods
+        | Scenario::Defences
+        | Scenario::Failover => Vec::new(),
         Scenario::Balancing => vec![Workload::new((n / 10).max(10))],
         Scenario::LongList => vec![Workload {
             last_ranges: 5 * n,

@@ -9,7 +9,7 @@ use crate::dataplane::floor::Floor;
 use crate::dataplane::lane::{
     FEED_ENTRIES, Lane, RANGES, Targets, Traffic, feed_and_policy, feed_source, unlisted_source,
 };
-use crate::dataplane::{paired, take_turns};
+use crate::dataplane::{over_first, paired, take_turns};
 use crate::figures::{Figure, Measure, Results, median};
 use crate::stage::{Medium, Stage};
 use crate::workload::Workload;
@@ -144,7 +144,7 @@ pub fn run(options: &Options, results: &mut Results) {
         };
         eprintln!("        {}", heat.workload);
         heat.open_flows();
-        heat.throughput();
+        heat.bulk_tcp();
         heat.lanes[0] = lane(&floors[1].0);
         heat.denied_packets();
         results.write(&options.out);
@@ -179,18 +179,13 @@ impl Heat<'_> {
         self.record(Measure::OpenFlows, &together);
     }
 
-    fn throughput(&mut self) {
+    fn bulk_tcp(&mut self) {
         let mut transfers = Vec::from_iter(self.lanes.iter().map(Lane::open_transfer));
         let samples = take_turns(transfers.len(), self.rounds * 3 / 8 + 1, |it| {
-            transfers[it].rate()
+            transfers[it].seconds_per_gigabyte()
         });
-        let floor = median(samples[0].clone());
-        let rate = |ours: &Vec<f64>| floor * paired(ours, &samples[0], |ours, floor| ours / floor);
-        self.record(
-            Measure::Throughput,
-            &Vec::from_iter(samples[1..].iter().map(rate)),
-        );
-        self.record(Measure::FloorThroughput, &[floor]);
+        self.record(Measure::BulkTcp, &over_first(&samples));
+        self.record(Measure::FloorBulkTcp, &[median(samples[0].clone())]);
     }
 
     fn denied_packets(&mut self) {

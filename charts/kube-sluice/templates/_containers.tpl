@@ -93,6 +93,9 @@ containers:
   {{- if not .Values.bpf }}
   - --early-drop=nftables
   {{- end }}
+  {{- if .Values.fastPath }}
+  - --fast-path
+  {{- end }}
   {{- range .Values.extraArgs }}
   - {{ quote . }}
   {{- end }}

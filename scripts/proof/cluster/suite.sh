@@ -102,6 +102,14 @@ judge_outcomes() {
     [[ -s $1 ]] && ((unexcused == 0))
 }
 
+expect_fast_packets() {
+    local node packets
+    packets=$(for node in "${nodes[@]:?}"; do on "$node" curl -s 127.0.0.1:10249/metrics; done |
+        awk '$1 == "sluice_fast_path_packets_total" { sum += $2 } END { print sum + 0 }')
+    ((packets > 0)) || die "no packet took the fast path"
+    echo "$packets packets took the fast path"
+}
+
 stage_suite() {
     local folder=${report:?}/${proxy:?}-${mode:?} components=(conntrack)
     [[ $mode == nftables ]] || components+=(from-kube-proxy)
@@ -109,6 +117,8 @@ stage_suite() {
         start_kube_proxy "$mode"
     else
         apply "$api_server" "${components[@]}"
+        [[ -z ${fast_path:-} ]] || system patch daemonset kube-sluice --type=json >/dev/null \
+            --patch='[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--fast-path"}]'
         rolled_out kube-sluice
     fi
     start_dns
@@ -122,6 +132,7 @@ stage_suite() {
         --disable-log-dump --dump-logs-on-failure=false >"$folder/suite.log" 2>&1 || true
     outcomes "$folder"/junit_*.xml >"$folder/outcomes"
     judge_outcomes "$folder/outcomes" || die "the suite did not pass"
+    [[ -z ${fast_path:-} ]] || expect_fast_packets
     system delete daemonset coredns >/dev/null
     if [[ $proxy == kube-proxy ]]; then remove_kube_proxy; else clean_up_and_uninstall "${components[@]}"; fi
 }

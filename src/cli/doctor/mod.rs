@@ -1,6 +1,7 @@
 //! `kube-sluice doctor`: is this node fit to run the daemon?
 
 mod cluster;
+mod fast_path;
 mod kernel;
 mod network;
 mod saved;
@@ -130,6 +131,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         ("conntrack", if_privileged(&kernel::conntrack)),
         ("ingress-hook", if_privileged(&early_drop)),
         ("offload", if_privileged(&offload)),
+        (
+            "fast-path",
+            if_privileged(&|| fast_path::examine(&host, config.fast_path)),
+        ),
         ("forwarding", network::forwarding(&host, &config)),
         ("default-route", network::default_route(&host)),
         ("bridge", network::bridge(&host, &config)),

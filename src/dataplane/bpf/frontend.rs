@@ -41,10 +41,7 @@ impl Frontend {
 impl From<FrontendKey> for Frontend {
     fn from(key: FrontendKey) -> Self {
         Self {
-            address: match key.address {
-                IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
-                IpAddr::V6(address) => address.octets(),
-            },
+            address: address_bytes(key.address),
             port: key.port.to_be_bytes(),
             protocol: key.protocol.number(),
             family: family_number(key.family()),
@@ -57,6 +54,14 @@ pub fn family_number(family: Family) -> u8 {
     match family {
         Family::V4 => 0,
         Family::V6 => 1,
+    }
+}
+
+/// `union address`.
+pub fn address_bytes(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(address) => address.octets(),
     }
 }
 

@@ -5,12 +5,14 @@ mod kernel_functions;
 mod object;
 mod syscall;
 mod tc_filter;
+mod trailing;
 
 pub(crate) use frontend::plain_data;
-pub use frontend::{Frontend, address, family_number};
+pub use frontend::{Frontend, address, address_bytes, family_number};
 pub use kernel_functions::{ConntrackModule, KernelFunctions};
 pub use object::{LoadError, Object};
 #[cfg(test)]
 pub use syscall::run_on_frame;
-pub use syscall::{Hook, ProgramKind, attach, has_tcx};
-pub use tc_filter::{TcFilter, TrailingFilter, remove_tc_filters};
+pub use syscall::{Hook, ProgramKind, attach, has_tcx, tcx_programs};
+pub use tc_filter::{TcFilter, Trailer, is_anothers_filter, remove_tc_filters};
+pub use trailing::{Attachment, TrailingProgram};

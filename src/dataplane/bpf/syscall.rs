@@ -168,6 +168,41 @@ pub fn has_tcx() -> bool {
         if error.io_error.raw_os_error() == Some(libc::EINVAL))
 }
 
+/// The ids of the programs at a link's tcx hooks, in both directions.
+pub fn tcx_programs(link_index: u32) -> io::Result<Vec<u32>> {
+    /// A hook holds no more.
+    const MOST_PROGRAMS: usize = 64;
+    #[derive(Default)]
+    #[repr(C)]
+    struct Attributes {
+        link_index: u32,
+        attach_type: u32,
+        flags: [u32; 2],
+        ids: u64,
+        count: u32,
+        /// The kernel writes a revision into the last of these.
+        rest: [u32; 9],
+    }
+    let mut all = Vec::new();
+    for hook in [
+        bpf_attach_type::BPF_TCX_INGRESS,
+        bpf_attach_type::BPF_TCX_EGRESS,
+    ] {
+        let mut ids = [0_u32; MOST_PROGRAMS];
+        let mut attributes = Attributes {
+            link_index,
+            attach_type: hook as u32,
+            ids: address(&raw mut ids),
+            count: MOST_PROGRAMS as u32,
+            ..Attributes::default()
+        };
+        // SAFETY: the one pointer is to `ids`, with its length.
+        unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut attributes) }?;
+        all.extend(ids.into_iter().take(attributes.count as usize));
+    }
+    Ok(all)
+}
+
 /// Never displaces another program. Ours goes when the returned descriptor closes.
 pub fn attach(program: impl AsFd, link_index: u32, hook: Hook) -> io::Result<OwnedFd> {
     let (attach_type, flags) = match hook {
@@ -240,9 +275,9 @@ fn module_of(btf: BorrowedFd) -> Option<String> {
     )
 }
 
-/// Gives the program's verdict.
+/// Gives the program's verdict, and leaves the frame as the program has.
 #[cfg(test)]
-pub fn run_on_frame(program: impl AsFd, frame: &[u8]) -> u32 {
+pub fn run_on_frame(program: impl AsFd, frame: &mut [u8], flags: u32) -> io::Result<u32> {
     #[derive(Default)]
     #[repr(C)]
     struct Attributes {
@@ -251,15 +286,21 @@ pub fn run_on_frame(program: impl AsFd, frame: &[u8]) -> u32 {
         frame_size: u32,
         output_size: u32,
         frame: u64,
-        unused: [u64; 2],
+        output: u64,
+        unused: [u64; 4],
+        flags: u64,
     }
+    let (size, frame) = (frame.len() as u32, address(&raw mut *frame));
     let mut attributes = Attributes {
         program: number(program.as_fd()),
-        frame_size: frame.len() as u32,
-        frame: address(frame),
+        frame_size: size,
+        output_size: size,
+        frame,
+        output: frame,
+        flags: flags.into(),
         ..Attributes::default()
     };
-    // SAFETY: the one pointer is to `frame`, with its length.
-    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }.unwrap();
-    attributes.verdict
+    // SAFETY: both pointers are to the frame, with its length.
+    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attributes) }?;
+    Ok(attributes.verdict)
 }

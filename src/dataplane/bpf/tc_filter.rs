@@ -13,7 +13,6 @@ use crate::netlink::tc::{Filter, TrafficControl};
 
 /// How a later process knows the filter again.
 const NAME: &str = "kube-sluice";
-const TRAILING_NAME: &str = "kube-sluice-trailing";
 /// A priority holds one kind of filter, so ours is one that no other program is likely to want.
 /// It is ahead of those that the kernel hands out by itself.
 const USUAL_PRIORITY: u16 = 10249;
@@ -91,37 +90,65 @@ impl Drop for Keeper {
     }
 }
 
+/// The programs that run behind the [`TcFilter`], in their order.
+#[derive(Debug, Clone, Copy)]
+pub enum Trailer {
+    Cookies = 1,
+    FastPath,
+}
+
+impl Trailer {
+    const ALL: [Self; 2] = [Self::Cookies, Self::FastPath];
+
+    pub fn filter_name(self) -> &'static str {
+        match self {
+            Self::Cookies => "kube-sluice-trailing",
+            Self::FastPath => "kube-sluice-fast-path",
+        }
+    }
+}
+
 /// A filter behind the [`TcFilter`], for a program that packets can do without. Nothing keeps it in
 /// its place. It is removed when this is dropped.
 pub struct TrailingFilter {
-    tc: TrafficControl,
+    trailer: Trailer,
     link_index: u32,
 }
 
 impl TrailingFilter {
-    pub fn attach(program: impl AsFd, link_index: u32) -> io::Result<Self> {
+    pub fn attach(program: impl AsFd, link_index: u32, trailer: Trailer) -> io::Result<Self> {
         let mut tc = TrafficControl::open()?;
         tc.add_clsact(link_index)?;
-        let priority = USUAL_PRIORITY + 1;
-        tc.add_bpf_filter(link_index, priority, HANDLE, TRAILING_NAME, program.as_fd())?;
-        Ok(Self { tc, link_index })
+        let (priority, name) = (USUAL_PRIORITY + trailer as u16, trailer.filter_name());
+        tc.add_bpf_filter(link_index, priority, HANDLE, name, program.as_fd())?;
+        Ok(Self {
+            trailer,
+            link_index,
+        })
     }
 }
 
 impl Drop for TrailingFilter {
     fn drop(&mut self) {
-        _ = remove_from(&mut self.tc, self.link_index, TRAILING_NAME);
+        let name = self.trailer.filter_name();
+        _ = TrafficControl::open().and_then(|mut tc| remove_from(&mut tc, self.link_index, name));
     }
+}
+
+fn own_names() -> impl Iterator<Item = &'static str> {
+    (Trailer::ALL.map(Trailer::filter_name).into_iter()).chain([NAME])
+}
+
+pub fn is_anothers_filter(filter: &Filter) -> bool {
+    own_names().all(|name| filter.name.as_deref() != Some(name))
 }
 
 /// Removes the filters that an earlier process left, from every link. The `clsact` qdisc stays,
 /// since another program may be about to use it, and an empty one costs a packet nothing.
 pub fn remove_tc_filters() -> io::Result<()> {
     let mut tc = TrafficControl::open()?;
-    let links = tc.links_with_ingress_qdisc()?;
-    for link in links {
-        remove_from(&mut tc, link, TRAILING_NAME)?;
-        remove_from(&mut tc, link, NAME)?;
+    for qdisc in tc.qdiscs()?.iter().filter(|it| it.holds_filters) {
+        own_names().try_for_each(|name| remove_from(&mut tc, qdisc.link_index, name))?;
     }
     Ok(())
 }

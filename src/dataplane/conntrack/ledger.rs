@@ -308,6 +308,15 @@ impl Ledger {
         self.suspects[family].merge(suspects);
     }
 
+    pub fn serves(&self, flow: &Flow) -> bool {
+        self.frontend_of(flow).is_some()
+    }
+
+    fn frontend_of(&self, flow: &Flow) -> Option<(&FrontendKey, &Served)> {
+        let find = |key| self.frontends.get_key_value(&key);
+        (flow.dialled_key()).resolve(&self.node.node_port_addresses, find)
+    }
+
     /// `link_to` gives the link that leads to a client, since an entry does not record the one that
     /// its packets come by. It is asked only where that decides.
     pub fn judge(
@@ -318,9 +327,7 @@ impl Ledger {
     ) -> Disposal {
         let dialled = flow.dialled_key();
         let node_port_addresses = &self.node.node_port_addresses;
-        let served = dialled.resolve(node_port_addresses, |key| {
-            self.frontends.get_key_value(&key)
-        });
+        let served = self.frontend_of(flow);
 
         let concerns_of = |key| {
             let served = self.frontends.get(&key);

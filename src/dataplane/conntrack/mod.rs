@@ -16,6 +16,7 @@ use std::thread;
 
 use anyhow::Context;
 
+use super::fast_path::{FastFlows, IsServed};
 use crate::firewall::ListState;
 use crate::model::{FrontendKey, ListName};
 use crate::observe::Observer;
@@ -35,18 +36,24 @@ pub struct Cleaner {
 }
 
 impl Cleaner {
-    pub fn start(observer: Arc<Observer>) -> anyhow::Result<Self> {
+    pub fn start(observer: Arc<Observer>, fast_flows: FastFlows) -> anyhow::Result<Self> {
         let ledger = SharedLedger::default();
         let (wake, woken) = sync_channel(1);
         let sweeper = Sweeper {
             ledger: ledger.clone(),
             observer,
+            fast_flows,
         };
         thread::Builder::new()
             .name("conntrack".into())
             .spawn(move || sweeper.run(&woken))
             .context("cannot start the conntrack thread")?;
         Ok(Self { ledger, wake })
+    }
+
+    pub fn is_served(&self) -> IsServed {
+        let ledger = self.ledger.clone();
+        Box::new(move |flow| ledger.lock().serves(flow))
     }
 
     /// When a frontend passes from one Service to another, the one that loses it is told first.

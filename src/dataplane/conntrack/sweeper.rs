@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use super::SharedLedger;
 use super::ledger::Disposal;
 use super::suspects::{Suspects, Urgency};
+use crate::dataplane::fast_path::FastFlows;
 use crate::model::{Family, FrontendKey};
 use crate::netlink::conntrack::{Conntrack, Flow};
 use crate::netlink::route::Routes;
@@ -47,6 +48,7 @@ enum Progress {
 pub struct Sweeper {
     pub ledger: SharedLedger,
     pub observer: Arc<Observer>,
+    pub fast_flows: FastFlows,
 }
 
 impl Sweeper {
@@ -138,14 +140,19 @@ impl Sweeper {
             let link = routes.link_to(flow.client.ip())?;
             Ok(self.ledger.lock().judge(flow, suspects, |_| link))
         };
+        let mut delete = |flow: &Flow| {
+            let was_there = deleter.delete(flow)?;
+            self.fast_flows.forget(flow);
+            io::Result::Ok(u64::from(was_there))
+        };
         let mut stale = 0;
         let mut excluded = 0;
         let mut audited = AuditedSources::default();
         let mut act = |flow: Flow| {
             match judge(&flow)? {
                 Disposal::Keep => {}
-                Disposal::Stale => stale += u64::from(deleter.delete(&flow)?),
-                Disposal::Excluded => excluded += u64::from(deleter.delete(&flow)?),
+                Disposal::Stale => stale += delete(&flow)?,
+                Disposal::Excluded => excluded += delete(&flow)?,
                 Disposal::Audited(frontend) => audited.add(frontend, flow.client.ip()),
             }
             io::Result::Ok(())

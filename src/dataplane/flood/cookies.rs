@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::program::{Answer, Attachment, Program};
+use super::program::{Answer, Program};
+use crate::dataplane::bpf::Attachment;
 use crate::dataplane::early::BpfLink;
 use crate::model::{FrontendKey, FrontendKind, ObjectId, Protocol};
 use crate::plan::{Cluster, CookieRules, Frontend, NodeView, Plan, Shedding};
@@ -162,7 +163,7 @@ impl BpfCookies {
 
 fn attach(program: &Program, link: &BpfLink) -> Option<Attachment> {
     let interface = &link.name;
-    let attached = program.attach(link.index, link.is_classic);
+    let attached = program.code.attach(link.index, link.is_classic);
     match &attached {
         Ok(_) => tracing::info!(?interface, "sending SYN cookies from BPF"),
         Err(error) => {

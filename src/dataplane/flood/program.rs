@@ -1,13 +1,9 @@
 //! The BPF program that answers SYNs, and its map. Its source is `bpf/syn_cookies.c`.
 
-use std::os::fd::OwnedFd;
-
-use aya::maps::{Map, MapData, PerCpuHashMap, PerCpuValues};
+use aya::maps::{MapData, PerCpuHashMap, PerCpuValues};
 
 use super::census::CensusTaker;
-use crate::dataplane::bpf::{
-    self, Frontend, Hook, LoadError, Object, ProgramKind, TrailingFilter, plain_data,
-};
+use crate::dataplane::bpf::{Frontend, LoadError, Object, Trailer, TrailingProgram, plain_data};
 use crate::model::FrontendKey;
 
 const OBJECT: &[u8] = include_bytes!("../../../bpf/syn_cookies.o");
@@ -36,43 +32,21 @@ impl Answer {
 }
 
 pub struct Program {
-    for_tcx: OwnedFd,
-    for_classic_filter: OwnedFd,
-    /// A classic filter answers only while this is open.
-    _while_alive: Map,
+    pub code: TrailingProgram,
     answers: PerCpuHashMap<MapData, Frontend, Answer>,
     cpus: usize,
     pub census: CensusTaker,
 }
 
-/// The program is on a link for as long as this lives.
-#[expect(dead_code, reason = "dropping either detaches the program")]
-pub enum Attachment {
-    Tcx(OwnedFd),
-    Classic(TrailingFilter),
-}
-
 impl Program {
     pub fn load() -> Result<Self, LoadError> {
         let mut object = Object::new(OBJECT)?;
-        let for_tcx = object.load("sluice_cookies", ProgramKind::Classifier, None)?;
         Ok(Self {
-            for_classic_filter: object.load("sluice_tc_syn", ProgramKind::Classifier, None)?,
-            _while_alive: object.fill_program_array("while_alive", &for_tcx)?,
-            for_tcx,
+            code: TrailingProgram::load(&mut object, Trailer::Cookies)?,
             answers: object.take_map("answers")?,
             census: CensusTaker::start(object.take_map("census")?).map_err(anyhow::Error::from)?,
             cpus: aya::util::nr_cpus().map_err(|(_, error)| anyhow::Error::from(error))?,
         })
-    }
-
-    /// It runs behind the programs that are there, and so sees only what they let pass.
-    pub fn attach(&self, link_index: u32, is_classic: bool) -> std::io::Result<Attachment> {
-        if is_classic || !bpf::has_tcx() {
-            return TrailingFilter::attach(&self.for_classic_filter, link_index)
-                .map(Attachment::Classic);
-        }
-        bpf::attach(&self.for_tcx, link_index, Hook::TcxIngressLast).map(Attachment::Tcx)
     }
 
     /// False if there is no room for it. It takes effect with the next census that is ordered.

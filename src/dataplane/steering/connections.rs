@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 
 use super::reset::Resets;
+use crate::dataplane::fast_path::FastFlows;
 use crate::netlink::conntrack::{Conntrack, Flow, Selection};
 use crate::observe::Observer;
 use crate::steering::{Count, Counted, Ending};
@@ -21,6 +22,7 @@ pub enum Chore {
 pub fn run(
     chores: &Receiver<Chore>,
     observer: &Observer,
+    fast_flows: &FastFlows,
     report: impl Fn(Option<Counted>, Duration),
 ) {
     let mut known = HashSet::default();
@@ -39,7 +41,7 @@ pub fn run(
             }
         }
         if !endings.is_empty()
-            && let Err(error) = end(&endings, observer)
+            && let Err(error) = end(&endings, observer, fast_flows)
         {
             tracing::warn!(%error, "cannot end the connections of endpoints that have drained");
         }
@@ -72,7 +74,7 @@ fn count(order: Count, known: &mut HashSet<u32>) -> io::Result<Counted> {
     Ok(counted)
 }
 
-fn end(endings: &[Ending], observer: &Observer) -> io::Result<()> {
+fn end(endings: &[Ending], observer: &Observer, fast_flows: &FastFlows) -> io::Result<()> {
     let mut by_endpoint = HashMap::<IpAddr, Vec<usize>>::default();
     for (index, ending) in endings.iter().enumerate() {
         for &endpoint in &ending.endpoints {
@@ -98,7 +100,7 @@ fn end(endings: &[Ending], observer: &Observer) -> io::Result<()> {
         }));
         true
     })?;
-    let (mut resets, mut ended) = (Resets::open()?, vec![0; endings.len()]);
+    let (mut resets, mut ended) = (Resets::open(fast_flows.clone())?, vec![0; endings.len()]);
     for (index, flow) in doomed {
         ended[index] += u64::from(resets.end(&flow)?);
     }

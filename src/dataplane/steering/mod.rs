@@ -9,6 +9,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use super::fast_path::FastFlows;
 use crate::observe::Observer;
 use crate::observe::descriptors::Budget;
 use crate::steering::{Counted, Order, ProbeResult, Sample};
@@ -33,6 +34,7 @@ pub struct Steerer<T> {
 impl<T: From<Report> + Send + 'static> Steerer<T> {
     pub fn start(
         observer: Arc<Observer>,
+        fast_flows: FastFlows,
         reports: tokio::sync::mpsc::Sender<T>,
     ) -> io::Result<Self> {
         let reporter = || {
@@ -47,7 +49,7 @@ impl<T: From<Report> + Send + 'static> Steerer<T> {
         let (chores, asked) = mpsc::channel();
         let report = reporter();
         let work = move || {
-            connections::run(&asked, &observer, |it, took| {
+            connections::run(&asked, &observer, &fast_flows, |it, took| {
                 report(Report::Count(it, took))
             })
         };

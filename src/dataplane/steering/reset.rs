@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
+use crate::dataplane::fast_path::FastFlows;
 use crate::model::Protocol;
 use crate::netlink::conntrack::{Conntrack, Flow};
 
@@ -18,15 +19,17 @@ const ROUND_TRIP: Duration = Duration::from_millis(500);
 
 pub struct Resets {
     conntrack: Conntrack,
+    fast_flows: FastFlows,
     /// The source and destination of each SYN.
     sent: Vec<(SocketAddr, SocketAddr)>,
     last_sent: Instant,
 }
 
 impl Resets {
-    pub fn open() -> io::Result<Self> {
+    pub fn open(fast_flows: FastFlows) -> io::Result<Self> {
         Ok(Self {
             conntrack: Conntrack::open()?,
+            fast_flows,
             sent: Vec::new(),
             last_sent: Instant::now(),
         })
@@ -36,6 +39,7 @@ impl Resets {
     /// that packet goes to another backend.
     pub fn end(&mut self, flow: &Flow) -> io::Result<bool> {
         let was_open = self.conntrack.delete(flow)?;
+        self.fast_flows.forget(flow);
         if was_open && flow.protocol == Protocol::Tcp && flow.assured && flow.zone.is_none() {
             for (end, as_from) in [(flow.client, flow.dialled), (flow.server, flow.seen_as)] {
                 if let Err(error) = self.send_syn(end, as_from) {

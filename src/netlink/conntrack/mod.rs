@@ -1,6 +1,8 @@
 //! Lists, finds, makes and deletes conntrack entries. Attribute numbers are those of
 //! `linux/netfilter/nfnetlink_conntrack.h`.
 
+mod upkeep;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -9,6 +11,7 @@ use super::{Attributes, Header, Socket, Writer, address};
 use crate::flood::{Fill, Handshake};
 use crate::model::{Family, FrontendKey, Protocol};
 use crate::wire::Message;
+pub use upkeep::{Entry, Window};
 
 const NEW: u16 = 0;
 const GET: u16 = 1;
@@ -19,6 +22,7 @@ const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
+const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const SYN_PROXY: u16 = 24;
@@ -253,6 +257,15 @@ impl Conntrack {
         selection: Selection,
         mut each: impl FnMut(Option<Flow>) -> bool,
     ) -> io::Result<()> {
+        self.dump(family, selection, |entry| each(Flow::parse(entry)))
+    }
+
+    fn dump(
+        &mut self,
+        family: Option<Family>,
+        selection: Selection,
+        mut each: impl FnMut(Attributes) -> bool,
+    ) -> io::Result<()> {
         let by_status = |request: &mut Writer, mask, status| {
             request.u32(STATUS, status).u32(STATUS_MASK, mask);
         };
@@ -276,19 +289,12 @@ impl Conntrack {
             Selection::Nothing => by_status(request, CONFIRMED, 0),
         };
         let dump = header(GET, libc::NLM_F_DUMP, family);
-        let parse = |entry: Message| each(Flow::parse(entry.attributes));
-        self.socket.request_while(dump, narrow, parse)
+        (self.socket).request_while(dump, narrow, |entry| each(entry.attributes))
     }
 
     /// The TCP entry of the default zone whose packets, in either direction, go this way.
     pub fn find(&mut self, from: SocketAddr, to: SocketAddr) -> io::Result<Option<Flow>> {
-        let get = header(GET, libc::NLM_F_ACK, Some(Family::of(from.ip())));
-        let tuple = |entry: &mut Writer| write_tuple(entry, ORIGINAL, Protocol::Tcp, from, to);
-        let mut found = None;
-        match (self.socket).request(get, tuple, |entry| found = Flow::parse(entry.attributes)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(found),
-        }
+        Ok(self.examine(Protocol::Tcp, from, to)?.map(|it| it.flow))
     }
 
     /// Makes the entry of a TCP connection that is yet to be opened, and whose source is to be
@@ -300,7 +306,6 @@ impl Conntrack {
         seen_as: SocketAddr,
     ) -> io::Result<()> {
         const SOURCE_NAT: u16 = 6;
-        const TIMEOUT: u16 = 7;
         const NAT_PORTS: u16 = 3;
         const SECONDS: u32 = 5;
         let flags = libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_EXCL;

@@ -1,6 +1,7 @@
 //! Other programs' rules: iptables in both of its back ends, and kube-proxy's nftables table.
 
 mod extension;
+mod hooks;
 pub mod ipset;
 pub mod ipvs;
 pub mod legacy;
@@ -12,8 +13,8 @@ use std::{fmt, io};
 use super::Socket;
 use crate::model::{Family, Protocol};
 pub use extension::{ConnectionTest, Extension};
+pub use hooks::{HookedChain, dropping_nftables_forward_chains, hooked_chains};
 use legacy::LegacyTable;
-pub use nft::dropping_nftables_forward_chains;
 
 /// What we understand of another program's rule.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

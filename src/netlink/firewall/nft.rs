@@ -10,7 +10,7 @@ use super::{Action, Chain, Edit, Extension, Extent, ForeignRule, Listing, NewRul
 use crate::model::Family;
 use crate::netlink::nft::numbers::*;
 use crate::netlink::nft::{BaseChain, Batch, Element, Hook, Operation, Rule, Table, commit};
-use crate::netlink::{Attributes, Header, Message, Socket, Writer, address};
+use crate::netlink::{Attributes, Socket, Writer, address};
 
 /// Asks about one table. What does not exist gives no replies.
 struct Reader<'a> {
@@ -307,36 +307,4 @@ fn comment(userdata: &[u8]) -> Option<String> {
 
 fn port(bytes: &[u8]) -> Option<u16> {
     bytes.try_into().ok().map(u16::from_be_bytes)
-}
-
-/// Names each nftables forward chain whose policy is to drop, apart from iptables' own.
-pub fn dropping_nftables_forward_chains() -> io::Result<Vec<String>> {
-    let every_chain = Header {
-        kind: Operation::GetChains.kind(),
-        flags: libc::NLM_F_DUMP as u16,
-        ..Header::default()
-    };
-    let mut names = Vec::new();
-    let each = |chain: Message| names.extend(name_if_dropping(chain));
-    Socket::open()?.request(every_chain, |_| {}, each)?;
-    names.retain(|name| name != "ip filter FORWARD" && name != "ip6 filter FORWARD");
-    Ok(names)
-}
-
-fn name_if_dropping(message: Message) -> Option<String> {
-    let family = match message.family().into() {
-        libc::NFPROTO_INET => "inet",
-        libc::NFPROTO_IPV4 => "ip",
-        libc::NFPROTO_IPV6 => "ip6",
-        _ => return None,
-    };
-    let chain = message.attributes;
-    let drops = chain.nested(CHAIN_HOOK)?.u32(HOOK_NUMBER)? == libc::NF_INET_FORWARD as u32
-        && chain.u32(CHAIN_POLICY)? == libc::NF_DROP as u32;
-    let name = format!(
-        "{family} {} {}",
-        chain.text(TABLE)?,
-        chain.text(CHAIN_NAME)?
-    );
-    drops.then(|| name.escape_debug().to_string())
 }

@@ -159,8 +159,24 @@ pub fn of_this_moment(observer: &Observer) -> Result<Registry> {
     let dropped = registry.counter("sluice_log_lines_dropped_total", help)?;
     dropped.inc_by(logging::dropped_lines());
     add_interfaces(observer, &registry)?;
+    add_fast_path(observer, &registry)?;
     add_lists(observer, &registry)?;
     Ok(registry)
+}
+
+fn add_fast_path(observer: &Observer, registry: &Registry) -> Result<()> {
+    let Some(state) = &*observer.fast_path.get() else {
+        return Ok(());
+    };
+    let help = "The interfaces whose packets may take the fast path.";
+    (registry.gauge("sluice_fast_path_interfaces", help)?).set(state.links as i64);
+    let help = "The flows that are on the fast path.";
+    (registry.gauge("sluice_fast_path_flows", help)?).set(state.flows as i64);
+    let help = "Packets that the fast path has forwarded.";
+    (registry.counter("sluice_fast_path_packets_total", help)?).inc_by(state.packets);
+    let help = "Bytes that the fast path has forwarded, from the IP header on.";
+    (registry.counter("sluice_fast_path_bytes_total", help)?).inc_by(state.bytes);
+    Ok(())
 }
 
 fn add_lists(observer: &Observer, registry: &Registry) -> Result<()> {

@@ -71,12 +71,11 @@ impl Layout<'_> {
             }
             rule.then(Verdict::Drop)
         };
-        let ends = [Field::Destination, Field::Source];
-        self.chain(SHIELD, ends.map(shield));
+        self.chain(SHIELD, [shield(Field::Destination), shield(Field::Source)]);
         // Every packet meets these. The kernel tests a byte of a header in line, where it would call
         // a function for the family.
-        let may_be_loopback =
-            |field: fn(Family) -> Field| Rule::new().is(field(Family::V4), &[127]);
-        ends.map(|it| may_be_loopback(it).jump(SHIELD)).into()
+        const IPV4_ADDRESSES_AT: [u8; 2] = [16, 12];
+        let may_be_loopback = |offset| Rule::new().is(Field::HeaderByte(offset), &[127]);
+        (IPV4_ADDRESSES_AT.map(|it| may_be_loopback(it).jump(SHIELD))).into()
     }
 }

@@ -1,6 +1,6 @@
 //! Where a base chain hooks in.
 
-use super::numbers::{CHAIN_HOOK, CHAIN_POLICY, HOOK_DEVICE, HOOK_NUMBER};
+use super::numbers::{CHAIN_HOOK, CHAIN_POLICY, CHAIN_TYPE, HOOK_DEVICE, HOOK_NUMBER};
 use crate::wire::Writer;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,7 +49,6 @@ impl<'a> BaseChain<'a> {
     }
 
     pub(super) fn write(&self, chain: &mut Writer) {
-        const TYPE: u16 = 7;
         const FLAGS: u16 = 10;
         const HOOK_PRIORITY: u16 = 2;
         const BASE_AND_OFFLOADED: u32 = 0b11;
@@ -63,7 +62,7 @@ impl<'a> BaseChain<'a> {
             Hook::NetdevIngress(device) => (0, Some(device)),
         };
         chain
-            .text(TYPE, self.kind)
+            .text(CHAIN_TYPE, self.kind)
             .u32(CHAIN_POLICY, libc::NF_ACCEPT as u32)
             .nest(CHAIN_HOOK, |hook| {
                 hook.u32(HOOK_NUMBER, number)

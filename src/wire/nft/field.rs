@@ -38,6 +38,8 @@ pub enum Field {
         modulus: u32,
         offset: u32,
     },
+    /// The byte at this offset of the IP header, whichever its version.
+    HeaderByte(u8),
     TcpFlags,
     TcpSequence,
     TcpAcknowledgement,

@@ -37,6 +37,7 @@ pub const COUNTER_PACKETS: u16 = 2;
 pub const SET_DATA_TYPE: u16 = 6;
 pub const IMMEDIATE_DATA: u16 = 2;
 pub const CHAIN_POLICY: u16 = 5;
+pub const CHAIN_TYPE: u16 = 7;
 pub const HOOK_NUMBER: u16 = 1;
 pub const EXTENSION_NAME: u16 = 1;
 pub const EXTENSION_REVISION: u16 = 2;

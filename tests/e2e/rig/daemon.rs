@@ -11,7 +11,7 @@ use super::api_server::asset;
 use super::http::Response;
 use super::lab::CLUSTER_CIDR;
 use super::process::Process;
-use super::wait::{deadline, retry};
+use super::wait::{deadline, retry, setting};
 use super::{ApiServer, Cluster, Netns, Node};
 
 pub const KUBE_SLUICE: &str = env!("CARGO_BIN_EXE_kube-sluice");
@@ -21,7 +21,8 @@ pub const HEALTH_PORT: u16 = 10256;
 impl Node {
     /// kube-sluice, with this node's name and the lab's pod network.
     pub fn sluice(&self, cluster: &impl Cluster) -> Launch {
-        self.with_defaults(Launch::bare(&self.netns), cluster)
+        let launch = self.with_defaults(Launch::bare(&self.netns), cluster);
+        launch.args(setting("SLUICE_TEST_FAST_PATH", false).then_some("--fast-path=true"))
     }
 
     /// The real kube-proxy, in mode `nftables` or `iptables`. It has no sign of readiness in
@@ -102,7 +103,7 @@ impl Launch {
     /// Runs another build of kube-sluice, such as an earlier release.
     pub fn program(mut self, path: impl Into<PathBuf>) -> Self {
         self.program = path.into();
-        self
+        self.without("--fast-path")
     }
 
     /// As `sudo` runs a command.

@@ -14,6 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::cli::output::{BAD, GOOD, STRONG, WARNING, table};
 use crate::flood::Fill;
 use crate::model::{Backend, Family, ObjectId, Pick, Severity};
+use crate::observe::FastPathState;
 use crate::observe::report::{Report, ServiceReport};
 use crate::observe::status::FrontendStatus;
 
@@ -97,6 +98,9 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         Some(false) => writeln!(out, "BPF cannot ask conntrack whether a packet is a reply")?,
         None => {}
     }
+    if let Some(state) = &report.fast_path {
+        fast_path(out, state)?;
+    }
     if let Some(digest) = &report.policy_digest {
         writeln!(out, "Policy digest {digest}")?;
     }
@@ -107,6 +111,25 @@ fn summary(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         let warning =
             "Lists and policies cannot be read, so those from before the restart stay in force";
         writeln!(out, "{WARNING}{warning}{WARNING:#}")?;
+    }
+    Ok(())
+}
+
+fn fast_path(out: &mut dyn Write, state: &FastPathState) -> io::Result<()> {
+    if let Some(reason) = &state.obstacle {
+        return writeln!(
+            out,
+            "{WARNING}The fast path is not used: {reason}{WARNING:#}"
+        );
+    }
+    writeln!(
+        out,
+        "The fast path has {} flows on {} interfaces, and has forwarded {} packets",
+        state.flows, state.links, state.packets
+    )?;
+    for link in &state.slow_links {
+        let name = link.name.escape_debug();
+        writeln!(out, "  {name} is left to the slow path: {}", link.reason)?;
     }
     Ok(())
 }

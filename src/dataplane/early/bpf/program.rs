@@ -175,7 +175,7 @@ impl Program {
     #[cfg(test)]
     pub fn drops_frame(&self, frame: &[u8]) -> bool {
         const TC_ACT_SHOT: u32 = 2;
-        bpf::run_on_frame(&self.entry, frame) == TC_ACT_SHOT
+        bpf::run_on_frame(&self.entry, &mut frame.to_vec(), 0).unwrap() == TC_ACT_SHOT
     }
 }
 

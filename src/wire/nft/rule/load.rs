@@ -37,6 +37,7 @@ impl Rule {
             Field::DestinationTail(Family::V6) => ("payload", &[NETWORK, 36, 4]),
             Field::SourcePort => ("payload", &[TRANSPORT, 0, 2]),
             Field::DestinationPort => ("payload", &[TRANSPORT, 2, 2]),
+            Field::HeaderByte(offset) => ("payload", &[NETWORK, offset.into(), 1]),
             Field::TcpFlags => ("payload", &[TRANSPORT, 13, 1]),
             Field::TcpTimestamp => return self.load_timestamp(word),
             Field::TcpSequence => ("payload", &[TRANSPORT, 4, 4]),
