@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::contestant::Contestant;
-use crate::rig::api_server::asset;
+use crate::rig::api_server::{asset, etcd_program};
 use crate::rig::{KUBE_SLUICE, Netns};
 use crate::scenarios::Scenario;
 use crate::{chart, table};
@@ -25,6 +25,7 @@ pub enum Measure {
     Updates,
     UpdateCpu,
     SteadyMemory,
+    OwnMemory,
     PeakMemory,
     NoServicePacket,
     OpenServicePacket,
@@ -117,6 +118,7 @@ impl Measure {
             Self::Updates => ("updates timed", Count),
             Self::UpdateCpu => ("CPU per update", Seconds),
             Self::SteadyMemory => ("steady memory", Bytes),
+            Self::OwnMemory => ("steady memory, less the pages of files", Bytes),
             Self::PeakMemory => ("peak memory", Bytes),
             Self::NoServicePacket => ("added to a packet of no Service", Seconds),
             Self::OpenServicePacket => ("added to a packet of an open Service", Seconds),
@@ -280,7 +282,7 @@ impl Results {
             ),
             ("kube-proxy", version(&asset("kube-proxy"))),
             ("kube-apiserver", version(&asset("kube-apiserver"))),
-            ("etcd", version(&asset("etcd"))),
+            ("etcd", version(&etcd_program())),
             ("nft", version("nft".as_ref())),
             ("iptables", version("iptables".as_ref())),
             ("Linux", netns.exec("uname", &["-r"], "").trim().to_owned()),

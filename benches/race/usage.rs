@@ -65,6 +65,11 @@ impl Tree {
         self.bytes("VmRSS:") + children.map(|child| child.bytes("VmRSS:")).sum::<u64>()
     }
 
+    /// The rest is mostly its program, of which a kernel with large pages maps more than is run.
+    pub fn anonymous(self) -> u64 {
+        self.bytes("RssAnon:")
+    }
+
     /// Waits, for at most `limit`, until it has no children and is all but idle.
     pub fn wait_until_calm(self, limit: Duration) {
         let began = Instant::now();

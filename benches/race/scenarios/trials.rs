@@ -281,6 +281,7 @@ impl<'a> Trial<'a> {
 
     fn record_memory(&mut self, proxy: &mut Running) {
         self.record(Measure::SteadyMemory, proxy.tree.resident() as f64);
+        self.record(Measure::OwnMemory, proxy.tree.anonymous() as f64);
         self.record(Measure::PeakMemory, proxy.peak_memory());
     }
 

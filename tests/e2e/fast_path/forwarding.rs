@@ -152,3 +152,53 @@ fn what_is_unusual_goes_the_slow_way_and_gets_the_kernels_answer() {
         site.daemon.metric("sluice_fast_path_flows")
     });
 }
+
+#[test]
+fn it_reaches_pods_on_a_bridge_and_behind_vxlan() {
+    let lab = Lab::two_nodes();
+    let (pod, nodes) = (lab.pod("a"), &lab.nodes);
+    for (here, there, [own, other]) in [
+        (&nodes[0], &nodes[1], [1, 2]),
+        (&nodes[1], &nodes[0], [2, 1]),
+    ] {
+        here.netns.ip(&format!(
+            "link add overlay up type vxlan id 1 remote {} dstport 4789 dev eth0
+             address add 172.16.0.{own}/24 dev overlay
+             route replace {} via 172.16.0.{other}",
+            there.ip(V4),
+            there.pod_cidr(V4)
+        ));
+    }
+    lab.node().netns.ip(&format!(
+        "link add cni0 up type bridge
+         link set pod-a master cni0
+         route replace {} dev cni0",
+        pod.ip(V4)
+    ));
+    (lab.node().netns).sysctl("bridge/bridge-nf-call-iptables", "1");
+    pod.netns.ip("neigh flush all");
+    let site = Site::start(lab, &["--proxy-mode=iptables"]);
+    let lab = &site.lab;
+    let remote = Service::new("remote", 2).load_balancer();
+    let unmasked = Service::new("unmasked", 3).load_balancer().external_local();
+    site.files.apply_all(remote.with_slices([lab.pod("c")]));
+    site.files.apply_all(unmasked.with_slices([lab.pod("a")]));
+    lab.outsider().tcp(unmasked.lb(V4)).wait_for_pod("a");
+    lab.outsider().tcp(remote.lb(V4)).wait_for_pod("c");
+
+    site.wait_until_fast(&[
+        lab.outsider().tcp(unmasked.lb(V4)).connect(),
+        lab.outsider().tcp(remote.lb(V4)).connect(),
+        (lab.pod("b").client().tcp(remote.cluster_ip(V4))).connect(),
+    ]);
+    // `br_netfilter` translates one direction of these before the program sees it.
+    let half_fast = [
+        lab.outsider().tcp(site.web.lb(V4)).connect(),
+        (lab.pod("a").client().tcp(remote.cluster_ip(V4))).connect(),
+    ];
+    eventually("one direction to go fast", || {
+        let slow = site.slow_packets_of(&half_fast);
+        assert!(slow >= 2 * ROUND_TRIPS);
+        slow < 2 * ROUND_TRIPS + ROUND_TRIPS / 4
+    });
+}

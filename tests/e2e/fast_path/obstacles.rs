@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::doctor::{Diagnosis, doctor};
+use crate::ingress::Kind;
+use crate::ingress::coexistence::attach_neighbour;
 use crate::reporting::run;
 
 /// Each is a program with the arguments that do it and undo it, and the words that tell of it.
@@ -74,6 +76,19 @@ fn each_obstacle_stops_it_while_it_lasts_and_is_named() {
     diagnosis().expect("fast-path", "ok", &["3 of 3 interfaces"]);
     let without_flag = Diagnosis::of(&doctor(site.lab.node(), &site.files));
     without_flag.expect("fast-path", "skipped", &["off", "3 of 3 interfaces"]);
+}
+
+#[test]
+fn anothers_tcx_program_stops_it_while_it_lasts() {
+    const NEXT: u32 = u32::MAX;
+    let site = Site::start(Lab::new(), &[]);
+    let flows = [site.lab.outsider().tcp(site.web.lb(V4)).connect()];
+    site.wait_until_fast(&flows);
+    let neighbour = attach_neighbour(site.node(), Kind::Tcx, NEXT);
+    site.wait_until_slow(&flows);
+    site.daemon.wait_for_log("it has another's tcx program");
+    drop(neighbour);
+    site.wait_until_fast(&flows);
 }
 
 #[test]

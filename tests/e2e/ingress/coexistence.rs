@@ -17,7 +17,7 @@ fn bpf(command: u32, attributes: &[u32]) -> OwnedFd {
 }
 
 /// Attaches a program that gives every packet on `eth0` one verdict, until the result is dropped.
-fn attach_neighbour(netns: &Netns, kind: Kind, verdict: u32) -> OwnedFd {
+pub fn attach_neighbour(netns: &Netns, kind: Kind, verdict: u32) -> OwnedFd {
     const PROGRAM_LOAD: u32 = 5;
     const LINK_CREATE: u32 = 28;
     let (program_type, attach_type) = if kind == Kind::Xdp { (6, 37) } else { (3, 46) };

@@ -1,7 +1,7 @@
 //! The early drop, in BPF and in nftables.
 
 mod classic;
-mod coexistence;
+pub mod coexistence;
 mod counts;
 pub mod frames;
 mod interfaces;

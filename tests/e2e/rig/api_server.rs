@@ -34,6 +34,10 @@ pub fn asset(name: &str) -> PathBuf {
     if path.exists() { path } else { name.into() }
 }
 
+pub fn etcd_program() -> PathBuf {
+    std::env::var_os("SLUICE_ETCD").map_or_else(|| asset("etcd"), PathBuf::from)
+}
+
 /// Starting one takes seconds of CPU, so let one test cover several cases, and prefer
 /// [`Manifests`](super::Manifests) where the API server is beside the point.
 pub struct ApiServer {
@@ -70,7 +74,7 @@ impl ApiServer {
         std::fs::write(folder.join("accounts.key"), key).unwrap();
         std::fs::write(folder.join("tokens.csv"), TOKENS).unwrap();
 
-        let mut etcd = netns.command(asset("etcd"));
+        let mut etcd = netns.command(etcd_program());
         etcd.current_dir(&folder).args([
             "--unsafe-no-fsync",
             "--heartbeat-interval=20",
