@@ -24,7 +24,8 @@ fn filters(netns: &Netns) -> Vec<String> {
             false => (line.contains("flowid")).then(|| format!("{} {}", words[1], words[2])),
         }
     };
-    listing.lines().filter_map(filter).collect()
+    let lines = listing.lines().filter(|it| !it.contains("fast-path"));
+    lines.filter_map(filter).collect()
 }
 
 #[test]

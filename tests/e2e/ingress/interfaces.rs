@@ -161,7 +161,8 @@ fn cap_bpf_is_enough_for_bpf_and_without_it_nftables_stands_in() {
             site.daemon
                 .wait_for_log("dropping denied packets at ingress");
             let log = site.daemon.log();
-            let hints = log.matches("grant it CAP_BPF").count();
+            let is_hint = |it: &&str| it.contains("early drop") && it.contains("grant it CAP_BPF");
+            let hints = log.lines().filter(is_hint).count();
             assert_eq!(hints, usize::from(expected != kind), "{log}");
         }
     }
