@@ -133,6 +133,7 @@ fn what_is_unusual_goes_the_slow_way_and_gets_the_kernels_answer() {
 
     // A segment that the pod's link cannot take is refused, and its sender learns the MTU.
     site.node().ip("link set pod-a mtu 1300");
+    site.lab.pod("a").netns.ip("link set eth0 mtu 1300");
     for (tcp, family) in [(&tcp4, V4), (&tcp6, V6)] {
         let too_big = family.pick("IcmpOutDestUnreachs", "Icmp6OutPktTooBigs");
         site.wait_until_fast(std::slice::from_ref(tcp));
@@ -148,7 +149,9 @@ fn what_is_unusual_goes_the_slow_way_and_gets_the_kernels_answer() {
             site.entry_of(tcp).contains("TIME_WAIT")
         });
     }
+    let datagrams = [udp4, udp6];
     eventually_eq("the flows", Some(2.0), || {
+        site.slow_packets_of(&datagrams);
         site.daemon.metric("sluice_fast_path_flows")
     });
 }

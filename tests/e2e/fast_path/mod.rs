@@ -5,6 +5,7 @@ mod obstacles;
 mod restarts;
 mod verdicts;
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use crate::rig::probe::Connection;
@@ -19,6 +20,7 @@ struct Site {
     lab: Lab,
     /// A load balancer whose backend is the pod `a`.
     web: Service,
+    slow_packets: Cell<u64>,
 }
 
 impl Site {
@@ -41,6 +43,7 @@ impl Site {
             files,
             lab,
             web,
+            slow_packets: Cell::default(),
         }
     }
 
@@ -50,9 +53,10 @@ impl Site {
 
     /// How many packets have gone the slow way since the last call.
     fn take_slow_packets(&self) -> u64 {
-        let listing = self.node().nft("reset counter inet firewall forwarded");
+        let listing = self.node().nft("list counter inet firewall forwarded");
         let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
-        words.nth(1).unwrap().parse().unwrap()
+        let total = words.nth(1).unwrap().parse().unwrap();
+        total - self.slow_packets.replace(total)
     }
 
     fn slow_packets_of(&self, connections: &[Connection]) -> u64 {
