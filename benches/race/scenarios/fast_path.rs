@@ -88,7 +88,8 @@ pub fn run(options: &Options, results: &mut Results) {
     }
 }
 
-/// Sends until so many flows are on the fast path.
+/// Sends until so many flows are on the fast path. They are found by sampling, so the last few of
+/// thousands can take minutes, and are not waited for.
 fn warm_up(daemon: &Daemon, flows: u16, mut send: impl FnMut()) {
     let began = Instant::now();
     loop {
@@ -97,7 +98,7 @@ fn warm_up(daemon: &Daemon, flows: u16, mut send: impl FnMut()) {
             send();
         }
         let fast = daemon.metric("sluice_fast_path_flows").unwrap();
-        if fast >= flows.into() {
+        if fast >= f64::from(flows - flows / 200) {
             return;
         }
         let is_late = began.elapsed() > Duration::from_secs(120);
