@@ -52,3 +52,59 @@ pub fn parting_timeout(entry: &Entry) -> Option<u32> {
         .saturating_add(SLOW_PERIOD.as_secs() as u32);
     (entry.flow.protocol == Protocol::Udp).then_some(timeout)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dataplane::fast_path::program::tests::random_flow;
+
+    fn open_connection() -> Entry {
+        let mut flow = random_flow(&mut fastrand::Rng::with_seed(1));
+        flow.protocol = Protocol::Tcp;
+        Entry {
+            flow,
+            seconds_left: 16,
+            window: Some(Window::default()),
+            needs_every_packet: false,
+        }
+    }
+
+    fn edited(edit: fn(&mut Entry)) -> Entry {
+        let mut entry = open_connection();
+        edit(&mut entry);
+        entry
+    }
+
+    #[test]
+    fn only_an_open_flow_that_conntrack_merely_translates_enters_and_stays() {
+        let open = open_connection();
+        assert!(may_enter(&open) && may_stay(&open.flow, &open));
+        let unfit: [fn(&mut Entry); 8] = [
+            |it| it.window = None,
+            |it| it.needs_every_packet = true,
+            |it| it.flow.protocol = Protocol::Sctp,
+            |it| it.flow.assured = false,
+            |it| it.flow.server = it.flow.dialled,
+            |it| it.flow.zone = Some([0, 1]),
+            |it| it.flow.has_reply_zone = true,
+            |it| it.flow.began_with_cookie = true,
+        ];
+        for entry in unfit.map(edited) {
+            assert!(!may_enter(&entry), "{entry:?}");
+            assert!(!may_stay(&entry.flow, &entry), "{entry:?}");
+        }
+        assert!(!may_enter(&edited(|it| it.seconds_left = 15)));
+    }
+
+    #[test]
+    fn a_flow_does_not_stay_for_a_later_entry_with_its_tuple() {
+        let later: [fn(&mut Entry); 3] = [
+            |it| it.flow.id += 1,
+            |it| it.flow.server.set_port(1),
+            |it| it.flow.seen_as.set_port(1),
+        ];
+        for entry in later.map(edited) {
+            assert!(may_enter(&entry) && !may_stay(&open_connection().flow, &entry));
+        }
+    }
+}

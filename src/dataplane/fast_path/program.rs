@@ -110,4 +110,4 @@ fn monotonic_now() -> Duration {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -22,7 +22,7 @@ fn load() -> (Program, Ways) {
     loaded.expect("BPF needs root")
 }
 
-fn random_flow(rng: &mut Rng) -> Flow {
+pub fn random_flow(rng: &mut Rng) -> Flow {
     let is_v4 = rng.bool();
     let [client, dialled, server, seen_as] = std::array::from_fn(|_| {
         let ip = match is_v4 {
