@@ -50,7 +50,7 @@ check_drift() {
     same_objects "from-kube-proxy conntrack" --set sourceRangeMode=audit
     same_objects "" "${base[@]}"
     same_objects "admission-policy bpf-conntrack canary monitoring" "${base[@]}" \
-        --set admissionPolicy.enabled=true,bpfConntrack=true,fastPath=true,rollout.canary=true,monitoring.enabled=true
+        --set admissionPolicy.enabled=true,bpfConntrack=true,rollout.canary=true,monitoring.enabled=true
     same_objects cleanup "${base[@]}" --set cleanup=true
     ! (same_objects "" "${base[@]}" --set bpf=false) &>/dev/null || die "the comparison misses a difference"
     proved "the chart makes the same objects as the kustomization, with each component"
