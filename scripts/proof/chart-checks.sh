@@ -71,6 +71,7 @@ refused() {
 check_values() {
     local config='.metadata.annotations["kube-sluice.dev/config"]' daemon='.spec.containers[0]'
     pod_has "$daemon.securityContext.capabilities.add == [\"NET_ADMIN\"]" --set bpf=false
+    pod_has "$daemon.args[-1] == \"--fast-path\"" --set fastPath=true
     pod_has "[.spec.volumes, $daemon.volumeMounts] == [null, null]" --set xtablesLock=false
     pod_has '.spec.securityContext.seLinuxOptions.type == "super_t"' --set seLinuxType=super_t
     pod_has '.spec | .tolerations == [{key: "edge"}] and .imagePullSecrets == [{name: "login"}]' \

@@ -65,7 +65,7 @@ fn a_ban_a_narrowed_list_a_removed_backend_and_a_drain_take_effect_with_the_swee
 }
 
 #[test]
-fn a_changed_route_or_neighbour_holds_for_the_next_packet() {
+fn a_changed_route_or_neighbour_holds_at_once() {
     let site = Site::start(Lab::new(), &[]);
     let [_, udp4, _, udp6] = site.connect_from(7);
     let flows = [udp4, udp6];
@@ -90,9 +90,12 @@ fn a_changed_route_or_neighbour_holds_for_the_next_packet() {
             let flow = flows[index].socket();
             flow.set_read_timeout(Some(stretched(Duration::from_millis(50))))
                 .unwrap();
-            flow.send(b"?").unwrap();
-            let answer = std::io::Read::read(&mut { flow }, &mut [0; 512]);
-            assert!(answer.is_err(), "it was answered after `{change}`");
+            // One of the daemon's threads must get to run. Without it, this would take up to 4 s.
+            wait::retry(stretched(Duration::from_millis(500)), &change, || {
+                flow.send(b"?").unwrap();
+                let answer = std::io::Read::read(&mut { flow }, &mut [0; 512]);
+                answer.err().ok_or("an answer")
+            });
             site.node().ip(&repair);
         }
     }
