@@ -1,11 +1,9 @@
 //! Whether this node's CNI and firewall allow `--fast-path`.
 
 use super::Finding;
+use crate::cli::output::abridged;
 use crate::dataplane::fast_path::{Forecast, forecast};
 use crate::host::Host;
-
-/// A node can have hundreds of pods' links that are alike.
-const SHOWN: usize = 3;
 
 /// Without the flag, what would be a warning is only told.
 pub fn examine(host: &Host, is_on: bool) -> Finding {
@@ -39,20 +37,16 @@ fn describe(host: &Host) -> (String, Option<&'static str>) {
     let (fit, all) = (survey.links.len() - slow.len(), survey.links.len());
     let mut message = format!("open connections take it between {fit} of {all} interfaces");
     if !slow.is_empty() {
-        message += &format!(", but not by {}", first_of(&slow));
+        message += &format!(", but not by {}", abridged(&slow, slow.len()));
     }
     if skipped_chains.is_empty() {
         return (message, None);
     }
-    message += &format!("; they skip {}", first_of(&skipped_chains));
+    message += &format!(
+        "; they skip {}",
+        abridged(&skipped_chains, skipped_chains.len())
+    );
     let remedy = "make sure that those chains only accept an established connection's packets, \
                   and need not count, change or stop them";
     (message, Some(remedy))
-}
-
-fn first_of(items: &[String]) -> String {
-    match items.split_at_checked(SHOWN) {
-        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => items.join(", "),
-    }
 }

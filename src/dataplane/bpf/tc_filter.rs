@@ -75,7 +75,7 @@ impl Keeper {
         if first_there.is_some_and(is_ours) {
             return Ok(());
         }
-        remove_from(&mut self.tc, self.link_index, NAME)?;
+        remove_from(&mut self.tc, self.link_index, &[NAME])?;
         self.tc.add_clsact(self.link_index)?;
         let program = self.program.as_fd();
         self.tc
@@ -86,7 +86,7 @@ impl Keeper {
 impl Drop for Keeper {
     fn drop(&mut self) {
         // It fails if the link has gone, and the filter with it.
-        _ = remove_from(&mut self.tc, self.link_index, NAME);
+        _ = remove_from(&mut self.tc, self.link_index, &[NAME]);
     }
 }
 
@@ -98,9 +98,7 @@ pub enum Trailer {
 }
 
 impl Trailer {
-    const ALL: [Self; 2] = [Self::Cookies, Self::FastPath];
-
-    pub fn filter_name(self) -> &'static str {
+    pub const fn filter_name(self) -> &'static str {
         match self {
             Self::Cookies => "kube-sluice-trailing",
             Self::FastPath => "kube-sluice-fast-path",
@@ -131,16 +129,23 @@ impl TrailingFilter {
 impl Drop for TrailingFilter {
     fn drop(&mut self) {
         let name = self.trailer.filter_name();
-        _ = TrafficControl::open().and_then(|mut tc| remove_from(&mut tc, self.link_index, name));
+        _ = TrafficControl::open()
+            .and_then(|mut tc| remove_from(&mut tc, self.link_index, &[name]));
     }
 }
 
-fn own_names() -> impl Iterator<Item = &'static str> {
-    (Trailer::ALL.map(Trailer::filter_name).into_iter()).chain([NAME])
-}
+const OWN_NAMES: [&str; 3] = [
+    Trailer::Cookies.filter_name(),
+    Trailer::FastPath.filter_name(),
+    NAME,
+];
 
 pub fn is_anothers_filter(filter: &Filter) -> bool {
-    own_names().all(|name| filter.name.as_deref() != Some(name))
+    !is_named(filter, &OWN_NAMES)
+}
+
+fn is_named(filter: &Filter, names: &[&str]) -> bool {
+    (filter.name.as_deref()).is_some_and(|name| names.contains(&name))
 }
 
 /// Removes the filters that an earlier process left, from every link. The `clsact` qdisc stays,
@@ -148,14 +153,14 @@ pub fn is_anothers_filter(filter: &Filter) -> bool {
 pub fn remove_tc_filters() -> io::Result<()> {
     let mut tc = TrafficControl::open()?;
     for qdisc in tc.qdiscs()?.iter().filter(|it| it.holds_filters) {
-        own_names().try_for_each(|name| remove_from(&mut tc, qdisc.link_index, name))?;
+        remove_from(&mut tc, qdisc.link_index, &OWN_NAMES)?;
     }
     Ok(())
 }
 
-fn remove_from(tc: &mut TrafficControl, link_index: u32, name: &str) -> io::Result<()> {
+fn remove_from(tc: &mut TrafficControl, link_index: u32, names: &[&str]) -> io::Result<()> {
     let filters = tc.ingress_filters(link_index)?;
-    let mut named = filters.iter().filter(|it| it.name.as_deref() == Some(name));
+    let mut named = filters.iter().filter(|it| is_named(it, names));
     named.try_for_each(|filter| tc.delete_bpf_filter(link_index, filter))
 }
 

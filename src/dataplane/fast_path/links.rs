@@ -70,7 +70,7 @@ impl Links {
                 reason: it.obstacle.as_ref()?.to_string(),
             })
         }));
-        for (&index, SurveyedLink { link, .. }) in wanted.iter().map(|(index, it)| (index, *it)) {
+        for (index, SurveyedLink { link, .. }) in wanted {
             if self.is_fit(index) {
                 continue;
             }
