@@ -93,8 +93,7 @@ impl<'a> Wire<'a> {
 
     /// How many frames have reached the far end since the last call.
     pub fn take_arrivals(&self) -> usize {
-        let listing = self.far_end.nft("reset counter netdev sink arrived");
-        let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
-        words.nth(1).unwrap().parse().unwrap()
+        self.far_end
+            .nft_packets("reset counter netdev sink arrived") as usize
     }
 }

@@ -146,11 +146,7 @@ fn a_policy_a_slow_backend_a_flood_and_a_lost_uplink_take_nobody_out() {
             chain out { type filter hook output priority 0; tcp dport 8080 tcp flags syn counter name sent; }
         }",
     );
-    let probes_sent = || {
-        let listing = node.nft("list counter inet probes sent");
-        let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
-        words.nth(1).unwrap().parse::<u32>().unwrap()
-    };
+    let probes_sent = || node.nft_packets("list counter inet probes sent");
     let probe = lab.pod("a").client().tcp(web.cluster_ip(V4));
     let well = hasty(probe.clone());
     well.wait_for_more(100);

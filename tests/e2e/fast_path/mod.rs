@@ -53,9 +53,7 @@ impl Site {
 
     /// How many packets have gone the slow way since the last call.
     fn take_slow_packets(&self) -> u64 {
-        let listing = self.node().nft("list counter inet firewall forwarded");
-        let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
-        let total = words.nth(1).unwrap().parse().unwrap();
+        let total = (self.node()).nft_packets("list counter inet firewall forwarded");
         total - self.slow_packets.replace(total)
     }
 
@@ -114,8 +112,4 @@ fn describe(connection: &Connection) -> String {
 
 fn hasty<const N: usize>(connections: [Connection; N]) -> [Connection; N] {
     connections.map(|it| it.with_patience(Duration::from_millis(50)))
-}
-
-fn tc(netns: &Netns, commands: &str) -> String {
-    netns.exec("tc", &["-batch", "-"], commands)
 }

@@ -65,7 +65,7 @@ fn survives_restarts(flags: &[&str], family: Family) {
     assert!(site.daemon.stop().success());
     assert!(lasts_for_hours(&site));
     assert!(slow_packets(&site) > 200);
-    let filters = tc(site.node(), "filter show dev pod-a ingress");
+    let filters = site.node().tc("filter show dev pod-a ingress");
     assert!(!filters.contains("kube-sluice"), "{filters}");
 
     site.daemon.restart();

@@ -10,13 +10,9 @@ use crate::source_ranges::{Site, guarded, listed, unlisted};
 const ACCEPT_ALL: &str = "bpf bytecode \"1,6 0 0 1,\" flowid 1:1";
 const MATCH_NOTHING: &str = "u32 match ip src 203.0.113.99/32 flowid 1:1";
 
-fn tc(netns: &Netns, commands: &str) -> String {
-    netns.exec("tc", &["-batch", "-"], commands)
-}
-
 /// Each filter's priority and kind, in the order that they run.
 fn filters(netns: &Netns) -> Vec<String> {
-    let listing = tc(netns, "filter show dev eth0 ingress");
+    let listing = netns.tc("filter show dev eth0 ingress");
     let filter = |line: &str| {
         let words = Vec::from_iter(line.split_whitespace().skip_while(|it| *it != "pref"));
         match line.contains("kube-sluice") {
@@ -32,14 +28,11 @@ fn filters(netns: &Netns) -> Vec<String> {
 fn it_stays_ahead_of_a_cnis_filters_and_keeps_their_order() {
     let (lab, web) = (Lab::new(), guarded("web", 1));
     let netns = lab.node().netns.clone();
-    tc(
-        &netns,
-        &format!(
-            "qdisc add dev eth0 ingress
+    netns.tc(&format!(
+        "qdisc add dev eth0 ingress
          filter add dev eth0 ingress protocol ip prio 50 {MATCH_NOTHING}
          filter add dev eth0 ingress prio 60 {ACCEPT_ALL}"
-        ),
-    );
+    ));
     let mut site = Site::start_in(lab, [&web], &[Kind::Tc.flag()]);
     let wire = Wire::to_node(&site.lab);
     let expect = |order: &[&str]| {
@@ -50,19 +43,17 @@ fn it_stays_ahead_of_a_cnis_filters_and_keeps_their_order() {
     };
     expect(&["49 ours", "50 u32", "60 bpf"]);
 
-    tc(
-        &netns,
-        &format!("filter add dev eth0 ingress prio 1 handle 1 {ACCEPT_ALL}"),
-    );
+    netns.tc(&format!(
+        "filter add dev eth0 ingress prio 1 handle 1 {ACCEPT_ALL}"
+    ));
     expect(&["1 ours", "1 bpf", "50 u32", "60 bpf"]);
     site.assert_verdict(listed(V4), web.lb(V4), true);
 
-    tc(&netns, "qdisc del dev eth0 ingress");
+    netns.tc("qdisc del dev eth0 ingress");
     expect(&["10249 ours"]);
-    tc(
-        &netns,
-        &format!("filter add dev eth0 ingress protocol ip prio 1 {MATCH_NOTHING}"),
-    );
+    netns.tc(&format!(
+        "filter add dev eth0 ingress protocol ip prio 1 {MATCH_NOTHING}"
+    ));
     expect(&["1 u32", "2 ours"]);
 
     site.daemon.stop();

@@ -120,6 +120,20 @@ impl Netns {
         self.exec("ip", &["-batch", "-"], commands)
     }
 
+    /// The same for `tc`.
+    #[track_caller]
+    pub fn tc(&self, commands: &str) -> String {
+        self.exec("tc", &["-batch", "-"], commands)
+    }
+
+    /// Runs an `nft` command, for the packets of the first counter that it prints.
+    #[track_caller]
+    pub fn nft_packets(&self, command: &str) -> u64 {
+        let listing = self.nft(command);
+        let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    }
+
     /// Runs an `nft` script as one transaction, such as `list ruleset` or `flush ruleset`.
     #[track_caller]
     pub fn nft(&self, script: &str) -> String {
